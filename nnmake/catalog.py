@@ -89,7 +89,7 @@ _FRONT_END = (
         ("quantize", "run.state", "target.fpu"),
         ("graph.json",),
         _GRAPH,
-        ("numpy", "onnx", "pillow"),
+        ("numpy", "onnx", "pillow", "ziglang"),
         role="optional",
     ),
 )

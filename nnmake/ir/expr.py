@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self, cast
@@ -14,6 +12,7 @@ import numpy as np
 from nnmake.ir.layout import Array
 from nnmake.ir.record import Record
 from nnmake.ir.scalar import OPERATIONS
+from nnmake.ir.shortcuts import Shortcut
 
 # So many elements go through all operations of an expression while they are in the cache.
 _BLOCK = 1 << 15
@@ -127,18 +126,8 @@ class Expr(Record):
         return "".join(shared) + texts[self]
 
 
-Shortcut = Callable[[Expr, Mapping[int, Array]], Array | None]
-"""Gives the value of a large expression, or None, from its leaves by their place in `walk`."""
-_shortcut: ContextVar[Shortcut | None] = ContextVar("shortcut", default=None)
-
-
-@contextmanager
-def evaluating_by(shortcut: Shortcut) -> Iterator[None]:
-    token = _shortcut.set(shortcut)
-    try:
-        yield
-    finally:
-        _shortcut.reset(token)
+EXPRESSIONS = Shortcut[[Expr, Mapping[int, Array]]]()
+"""To the value of a large expression, from its leaves by their place in `walk`."""
 
 
 class _Plan:
@@ -173,9 +162,9 @@ class _Plan:
         for n, is_load, source, dtype in self.leaves:
             values[n] = np.asarray(read(source) if is_load else result, dtype)
             most = max(most, values[n].size)
-        if most >= _BLOCK // 2 and self.steps and (shortcut := _shortcut.get()):
+        if most >= _BLOCK // 2 and self.steps:
             given = {n: x for n, x in enumerate(values) if x is not None}
-            if (output := shortcut(expr, given)) is not None:
+            if (output := EXPRESSIONS(expr, given)) is not None:
                 return output
         if most < 2 * _BLOCK or len(self.steps) < 2:
             return self._run(values)

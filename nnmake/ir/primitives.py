@@ -17,6 +17,7 @@ from numpy.lib.stride_tricks import as_strided
 from nnmake.ir.index import maximum, minimum, simplest
 from nnmake.ir.layout import Array, Layout, Shape, broadcast_shapes
 from nnmake.ir.record import Record
+from nnmake.ir.shortcuts import Shortcut
 from nnmake.ir.size import Size, Varies, always, largest
 from nnmake.ir.tensor import Tensor
 
@@ -35,7 +36,7 @@ MOST_TERMS = 1024
 # A dot product up to this length, as of 3x3 by 512 channels, keeps one total for the sake of speed.
 LONGEST_PRODUCT = 4608
 # A float32 holds every integer up to this, which so many products of two bytes never reach.
-_EXACT_SUM, _EXACT_TERMS = 2**24, 256
+EXACT_SUM, _EXACT_TERMS = 2**24, 256
 
 
 def whole(shape: Shape) -> Region:
@@ -84,7 +85,7 @@ def _sums_stay_exact(a: Array, b: Array) -> bool:
         return True
     rows, columns = np.einsum("...k,...k", a, a), np.einsum("...kn,...kn->...n", b, b)
     # Half the room is left for the rounding of these squares.
-    return float(rows.max()) * float(columns.max(initial=0)) < _EXACT_SUM**2 / 2
+    return float(rows.max()) * float(columns.max(initial=0)) < EXACT_SUM**2 / 2
 
 
 def _product(a: Array, b: Array) -> Array:
@@ -338,6 +339,8 @@ class Conv(Primitive):
 
     def evaluate(self, *arrays: Array) -> Array:
         x, weights = arrays
+        if (sums := CONVOLUTIONS(self, x, weights)) is not None:
+            return sums
         x, outputs, depth = _centered(x, self.zero_point), weights.shape[0], weights.shape[3]
         if self.is_depthwise(weights.shape):
             taps, columns = self.window.taps(x, 0), weights.reshape(outputs, -1).T
@@ -347,6 +350,10 @@ class Conv(Primitive):
         patches = np.ascontiguousarray(by_group).reshape(self.groups, -1, length)
         sums = _product(patches, weights.reshape(self.groups, -1, length).mT)
         return sums.transpose(1, 0, 2).reshape(*windows.shape[:3], outputs)
+
+
+CONVOLUTIONS = Shortcut[[Conv, Array, Array]]()
+"""To the sums of a convolution, from its input and its weights."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import numpy as np
 
 from nnmake.ir.graph import Graph, Node
 from nnmake.ir.layout import Array
+from nnmake.ir.primitives import MOST_TERMS
 from nnmake.ir.size import Values
 from nnmake.ir.sizes import at
 from nnmake.ir.tensor import Tensor
@@ -25,6 +26,8 @@ _MOST_SAMPLES = 32
 _MOST_BYTES = 512 << 20
 _NUDGE = np.float32(0.01)
 _DAMPING = 0.1
+# A slope only sets the length of a step, so it is measured until it has seen this much.
+_SLOPE_SAMPLES, _SLOPE_ROWS = 8, 1024
 
 
 def samples_at_once(graph: Graph, sizes: Values) -> int:
@@ -46,21 +49,22 @@ class FloatMeans:
 
     def __init__(self, channels: int) -> None:
         self._sums, self._slopes = np.zeros((2, channels))
-        self._samples = 0
+        self._samples = self._nudged = 0
 
     def add(self, moment: Moment) -> None:
         if not moment.result.size:
             return
-        nudge = _NUDGE * np.sqrt(_means(np.square(moment.result))).astype(np.float32)
-        mean = _means(moment.finish())
-        nudged = _means(replace(moment, result=moment.result + nudge).finish())
-        self._sums += mean
-        self._slopes += np.divide(nudged - mean, nudge, np.zeros_like(mean), where=nudge > 0)
+        self._sums += (mean := _means(moment.finish()))
         self._samples += 1
+        if self._nudged < max(_SLOPE_SAMPLES, _SLOPE_ROWS * len(mean) / moment.result.size):
+            nudge = _NUDGE * np.sqrt(_means(np.square(moment.result))).astype(np.float32)
+            nudged = _means(replace(moment, result=moment.result + nudge).finish())
+            self._slopes += np.divide(nudged - mean, nudge, np.zeros_like(mean), where=nudge > 0)
+            self._nudged += 1
 
     def offset(self, mean: Array) -> Array:
         """One step of Newton's method, damped for the channels that hardly answer."""
-        error, slope = self._sums / self._samples - mean, self._slopes / self._samples
+        error, slope = self._sums / self._samples - mean, self._slopes / self._nudged
         offset = error * slope / (slope**2 + _DAMPING * np.mean(slope**2) + 1e-30)
         return np.asarray(np.where(np.isfinite(offset), offset, 0), np.float32)
 
@@ -86,4 +90,10 @@ def corrected(scheme: Scheme, samples: Subset, targets: Mapping[Node, FloatMeans
 
 
 def _means(values: Array) -> Array:
-    return np.asarray(values.reshape(-1, values.shape[-1]).mean(0, np.float64))
+    rows = values.reshape(-1, values.shape[-1])
+    # Widening each value is slow, and so few terms hardly drift in float32.
+    parts = (rows[k : k + MOST_TERMS] for k in range(0, len(rows), MOST_TERMS))
+    sums = [
+        np.full(len(x), 1 / len(rows), np.float32) @ x.astype(np.float32, copy=False) for x in parts
+    ]
+    return np.asarray(np.sum(sums, 0, np.float64))

@@ -44,7 +44,8 @@ class Calibration:
                     self._observed[node].append(x)
                     self.seen[x] = ChannelStatistics(channel_count(x))
         self._sizes = samples.largest_sizes(graph)
-        self._for_bias = spread(len(samples), bias.samples_at_once(graph, self._sizes))
+        for_bias = min(bias.samples_at_once(graph, self._sizes), 2 * self.trial_samples)
+        self._for_bias = spread(len(samples), for_bias)
         self._targets = {
             node: bias.FloatMeans(node.output.shape[-1])
             for node in self._layers

@@ -21,7 +21,8 @@ from nnmake.errors import UserError
 from nnmake.ir.expr import Expr
 from nnmake.ir.layout import Array, Shape
 from nnmake.ir.scalar import OPERATIONS
-from nnmake.kernels.sources import FOLDER, c_suffix, c_type
+from nnmake.kernels.sets import kernels_for
+from nnmake.kernels.sources import c_suffix, c_type, write_kernels
 from nnmake.targets.description import with_bundled_compiler
 from nnmake.targets.host import host_processor
 from nnmake.targets.toolchain import Toolchain
@@ -33,7 +34,7 @@ _WORTH_COMPILING = 1 << 26
 
 
 class CompiledLoops:
-    """An `expr.Shortcut`. Numbers are operands too, so that many layers share one loop."""
+    """A way for `expr.EXPRESSIONS`. Numbers are operands too, so that layers share a loop."""
 
     def __init__(self, worth_compiling: int = _WORTH_COMPILING) -> None:
         self._worth_compiling, self._work = worth_compiling, Counter[str]()
@@ -46,7 +47,7 @@ class CompiledLoops:
             known[shapes] = _loop_for(expr.walk(), {n: x.shape for n, x in leaves.items()})
         shape, operations, source = known[shapes]
         self._work[source] += math.prod(shape) * operations
-        if self._work[source] <= self._worth_compiling or not (loop := _compiled(source)):
+        if self._work[source] <= self._worth_compiling or not (loop := host_function(source)):
             return None
         output = np.empty(shape, expr.dtype)
         arrays = [
@@ -100,7 +101,8 @@ def _source(parts: list[Expr], elements: Mapping[int, str]) -> str:
     operands = "".join(f"const {c_type(parts[n].dtype)} *restrict x{n}, " for n in elements)
     return f"""\
 #include "nn_scalar.h"
-void loop({c_type(parts[-1].dtype)} *restrict y, {operands}ptrdiff_t rows, ptrdiff_t channels) {{
+void function({c_type(parts[-1].dtype)} *restrict y, {operands}
+              ptrdiff_t rows, ptrdiff_t channels) {{
   for (ptrdiff_t r = 0; r < rows; r++)
     for (ptrdiff_t c = 0; c < channels; c++) {{
       {" ".join(lines)}
@@ -116,11 +118,18 @@ def _toolchain() -> Toolchain:
 
 
 @cache
-def _compiled(source: str) -> Any:
-    """None on a machine that cannot compile for itself, where numpy goes on."""
+def host_function(source: str, *traits: str) -> Any:
+    """The source's `function`, which may include kernels that need these traits.
+
+    None where this machine lacks them or cannot compile for itself. numpy then goes on.
+    """
     try:
+        host = host_processor()
+        if not (kernels := kernels_for({**host, "kernels": "auto"})).has(*traits):
+            return None
         with TemporaryDirectory() as folder:
-            (file := Path(folder, "loop.c")).write_text(source)
-            return _toolchain().load(_toolchain().cached_objects([file], [FOLDER])).loop
+            write_kernels(kernels, host["features"], Path(folder))
+            (file := Path(folder, "function.c")).write_text(source)
+            return _toolchain().load(_toolchain().cached_objects([file])).function
     except (UserError, OSError):
         return None

@@ -50,7 +50,7 @@ class Histogram:
     def add(self, values: Array, factors: Array | None) -> None:
         per_unit = np.float32(1 / self._width) / (np.float32(1) if factors is None else factors)
         values = (values * per_unit).ravel()
-        values = values[values != 0]
+        values = values.take(np.flatnonzero(values != 0))  # A mask would mispredict branches.
         bins = np.nan_to_num(values - np.float32(self._span.low / self._width), copy=False)
         self._counts += np.bincount(bins.clip(0, _BINS).astype(np.intp), minlength=_BINS + 1)
 

@@ -15,14 +15,15 @@ from nnmake.data.ranges import RANDOM_CALIBRATION, save_ranges
 from nnmake.errors import UserError
 from nnmake.ir import files
 from nnmake.ir.custom import Custom
-from nnmake.ir.expr import evaluating_by
+from nnmake.ir.expr import EXPRESSIONS
 from nnmake.ir.graph import Graph, Node
-from nnmake.ir.primitives import Conv, MatMul, View
+from nnmake.ir.primitives import CONVOLUTIONS, Conv, MatMul, View
 from nnmake.ir.scan import Scan, unroll
 from nnmake.job import Cell, Job, Report, Table
 from nnmake.passes.fusion import fuse
 from nnmake.stages.quantize.calibration import Calibration
 from nnmake.stages.quantize.compiled import CompiledLoops
+from nnmake.stages.quantize.convolutions import SparseConvolutions
 from nnmake.stages.quantize.data import Data, load_data
 from nnmake.stages.quantize.diagnosis import diagnose
 from nnmake.stages.quantize.embeddings import with_outlying_rows
@@ -57,7 +58,12 @@ _MOST_SEEN_SAMPLES = 32
 
 def quantize(job: Job) -> Report:
     # The order of a matrix product's sums, and so its last bits, must not depend on the cores.
-    with threadpool_limits(1), np.errstate(all="ignore"), evaluating_by(CompiledLoops()):
+    with (
+        threadpool_limits(1),
+        np.errstate(all="ignore"),
+        EXPRESSIONS.through(CompiledLoops()),
+        CONVOLUTIONS.through(SparseConvolutions()),
+    ):
         return _quantize(job)
 
 

@@ -108,7 +108,8 @@ class ChannelStatistics:
         if not values.size:
             return
         rows = values.reshape(-1, len(self.energy))
-        peaks = np.maximum([-rows.min(0), rows.max(0)], 0, dtype=np.float64)
+        lowest = np.zeros(len(self.energy)) if rows.min() >= 0 else rows.min(0)
+        peaks = np.maximum([-lowest, rows.max(0)], 0, dtype=np.float64)
         if not np.isfinite(peaks).all():
             self.is_finite = False
             self.add(finite(rows))

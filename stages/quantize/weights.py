@@ -160,8 +160,9 @@ def compensated(
     # The strongest inputs are rounded first, while most weights can still make up for them.
     order = np.argsort(energy, axis=1, kind="stable")
     group = np.arange(len(weights))[:, None]
-    places = (group * width + order)[..., None] * width + order[:, None]
-    lower = np.linalg.cholesky(steady.take(places))
+    for block, own in zip(steady, order, strict=True):
+        block.take(own, 0).take(own, 1, out=block, mode="clip")
+    lower = np.linalg.cholesky(steady.mT)  # The same matrix, in the order that LAPACK reads.
     lower /= np.diagonal(lower, axis1=1, axis2=2)[:, None].copy()
     feedback = lower.astype(np.float32).mT.copy()
 

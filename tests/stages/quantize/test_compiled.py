@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnmake.ir.expr import Expr, call, evaluating_by, literal, load, result
+from nnmake.ir.expr import EXPRESSIONS, Expr, call, literal, load, result
 from nnmake.ir.tensor import Tensor
 from nnmake.stages.quantize.compiled import CompiledLoops
 
@@ -36,7 +36,7 @@ def test_a_compiled_epilogue_equals_numpys_and_other_expressions_stay_with_numpy
 
     for expr in cases:
         expected = expr.evaluate(values.get, sums)
-        with evaluating_by(watched):
+        with EXPRESSIONS.through(watched):
             np.testing.assert_array_equal(expr.evaluate(values.get, sums), expected, strict=True)
     assert [x is not None for x in taken] == [True, False, False, False]
 
@@ -47,5 +47,5 @@ def test_numpy_goes_on_where_no_loop_can_be_built(tmp_path, monkeypatch):
     sums, loops = np.full(SHAPE, -3, np.int16), CompiledLoops(worth_compiling=0)
     expr = call("abs", result("int16"))
     assert loops(expr, {0: sums}) is None
-    with evaluating_by(loops):
+    with EXPRESSIONS.through(loops):
         np.testing.assert_array_equal(expr.evaluate({}.get, sums), -sums, strict=True)
