@@ -104,7 +104,8 @@ def program_text(program: Program) -> str:
     lines += [f"input {quoted(b.name)} = {name(b.buffer)}" for b in program.inputs]
     lines += [f"output {quoted(b.name)} = {name(b.buffer)}" for b in program.outputs]
     for buffer in program.lifetimes:
-        lines.append(f"{'constant' if buffer.contents else 'buffer'} {name(buffer)}: {buffer.size}")
+        size = f"{buffer.pitch}{' for each thread' * (buffer.copies > 1)}"
+        lines.append(f"{'constant' if buffer.contents else 'buffer'} {name(buffer)}: {size}")
     lines += [f"overlay {name(o.buffer)} = {name(o.base)} + {o.distance}" for o in program.overlays]
     for number, step in enumerate(program.steps):
         lines += [f"\nstep {number} {quoted(step.name)}: {step.kind}", *block(step.body, "  ")]
@@ -118,7 +119,9 @@ def _loop_text(loop: Loop) -> str:
     if isinstance(loop, Guard):
         return f"if {loop.size} > 0"
     if isinstance(loop, ChainedLoop):
-        return f"from tick {loop.first}, every {loop.period}, the next {values}"
+        stretches = ", ".join(f"{start}:{stop}" for start, stop in loop.stretches)
+        text = f"from tick {loop.first}, every {loop.period}, the next {values}"
+        return f"{text}, by stretch [{stretches}]" if stretches else text
     words = {Parallel: "in parallel, for", Share: "for the thread's share of"}
     return f"{words.get(type(loop), 'for')} {values}"
 

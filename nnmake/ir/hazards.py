@@ -2,12 +2,14 @@
 
 It knows only the program, and none of the reasoning that scheduled it. No byte may be read after
 it was overwritten or has left its window, and in a chain none may be read before it is written.
+Where threads share a chain, that holds for each stretch, and none may touch another's results.
 """
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +24,9 @@ from nnmake.ir.program import (
     Chain,
     ChainedLoop,
     Loop,
+    Parallel,
     Program,
+    Share,
     Statement,
     Step,
     refs_of,
@@ -49,6 +53,10 @@ class _Event:
     touches: list[_Touch]
 
 
+_Turn = tuple[ChainedLoop, list[list[_Event]]]
+"""A loop of a chain, with the events of each iteration."""
+
+
 def verify(program: Program) -> None:
     places = _places(program)
     groups: defaultdict[tuple[int, Buffer], list[Buffer]] = defaultdict(list)
@@ -61,6 +69,9 @@ def verify(program: Program) -> None:
     for (number, _), group in groups.items():
         sharing[number] += [group] * (len(group) > 1)
     for number, step in enumerate(program.steps):
+        for chain in _shared_chains(step):
+            assert not sharing[number], f"step {step.name!r}: threads overwrite their input"
+            _verify_stretches(step, chain)
         if sharing[number] or any(isinstance(statement, Chain) for statement in step.body):
             shared = [buffer for group in sharing[number] for buffer in group]
             lives = {buffer: program.lifetimes[buffer] for buffer in shared}
@@ -70,10 +81,54 @@ def verify(program: Program) -> None:
                 assert not any(map(step.replaces, needed)), f"step {step.name!r}: bytes are lost"
                 continue
             memory = _Memory(step, {b: places[b] for b in shared})
-            memory.follow([b for b in shared if b in ports or lives[b].start < number])
+            present = [b for b in shared if b in ports or lives[b].start < number]
+            memory.follow(present, [event for part in step.body for event in _events(part)])
             for buffer in shared:
                 is_needed = buffer in results or lives[buffer][-1] > number
                 assert not (is_needed and memory.has_lost(buffer)), memory.fault(buffer, "lost")
+
+
+def _shared_chains(step: Step) -> Iterator[Chain]:
+    for parallel in (x for x in step.body if isinstance(x, Parallel)):
+        for share in (x for x in parallel.body if isinstance(x, Share)):
+            yield from (x for x in share.body if isinstance(x, Chain))
+
+
+def _verify_stretches(step: Step, chain: Chain) -> None:
+    turns = _turns(chain)
+    for loop, _ in turns:
+        edges = [0, *(stop for _, stop in loop.stretches)]
+        is_divided = loop.stretches == tuple(pairwise(edges)) and edges[-1] == loop.variable.count
+        for ref in refs_of(loop.body):
+            if ref.writes and ref.buffer.copies == 1:
+                is_own = is_divided and edges == sorted(edges) and ref.origin == 0
+                fault = f"step {step.name!r}: bytes of {ref.buffer.name!r} are not one thread's"
+                assert is_own and not ref.buffer.scratch, fault
+    # The tensors' bytes that each loop writes: a row of iteration, low and high for each touch.
+    written: defaultdict[Buffer, defaultdict[int, list[tuple[int, int, int]]]]
+    written = defaultdict(lambda: defaultdict(list))
+    for number, (_, iterations) in enumerate(turns):
+        for n, events in enumerate(iterations):
+            for x in (x for e in events if not e.is_move for x in e.touches if x.writes):
+                written[x.buffer][number].append((n, x.origin + x.low, x.origin + x.high))
+    tables = {b: {n: np.array(rows).T for n, rows in by.items()} for b, by in written.items()}
+    for stretch in range(len(turns[0][0].stretches)):
+        spans = [range(*loop.stretches[stretch]) for loop, _ in turns]
+        memory, events = _Memory(step, {}), _in_order(chain, turns, spans)
+        memory.follow([], events)
+        read: dict[tuple[Buffer, int], tuple[int, int]] = {}
+        for event in (event for event in events if not event.is_move):
+            for x in (x for x in event.touches if not x.writes):
+                low, high = read.get((x.buffer, event.turn), (FAR, 0))
+                read[x.buffer, event.turn] = (
+                    min(low, x.origin + x.low),
+                    max(high, x.origin + x.high),
+                )
+        for (buffer, turn), (low, high) in read.items():
+            for writer, (n, lows, highs) in tables.get(buffer, {}).items():
+                is_left_out = (n < spans[writer].start) | (n >= spans[writer].stop)
+                is_missed = writer + 1 < turn and any(is_left_out & (lows < high) & (highs > low))
+                assert not is_missed, memory.fault(buffer, "left to another stretch")
 
 
 def _verify_in_place(
@@ -128,7 +183,6 @@ class _Memory:
 
     def __init__(self, step: Step, places: dict[Buffer, tuple[Buffer, int]]) -> None:
         self.step, self.places = step, places
-        self.events = [event for statement in step.body for event in _events(statement)]
         self.runs: defaultdict[Buffer, _Runs] = defaultdict(_Runs)
         self.origins: dict[Buffer, int] = {}
 
@@ -138,7 +192,7 @@ class _Memory:
     def fault(self, buffer: Buffer, what: str) -> str:
         return f"step {self.step.name!r}: bytes of {buffer.name!r} are {what}"
 
-    def follow(self, present: list[Buffer]) -> None:
+    def follow(self, present: list[Buffer], events: list[_Event]) -> None:
         for buffer in present:
             self._write(_Touch(buffer, 0, buffer.size, 0, True), 0)
         # Each element of these is read by the one operation that overwrites it.
@@ -148,7 +202,7 @@ class _Memory:
             if (target := self.step.replaces(buffer))
             and self.places.get(target) == self.places[buffer]
         }
-        for event in self.events:
+        for event in events:
             touches = sorted(event.touches, key=lambda touch: touch.writes == event.is_move)
             if event.is_move and len(touches) == 2 and touches[0].buffer is touches[1].buffer:
                 self._slide(*touches)
@@ -201,18 +255,30 @@ class _Memory:
 
 def _events(statement: Statement) -> Iterator[_Event]:
     if isinstance(statement, Chain):
-        timed = []
-        for number, turn in enumerate(statement.body, start=1):
-            assert isinstance(turn, ChainedLoop)
-            for n, events in enumerate(_iterations(turn, number)):
-                timed.append((turn.first + n * turn.period, number, events))
-        timed.sort(key=lambda entry: entry[:2])
-        assert 0 <= timed[0][0] <= timed[-1][0] < statement.variable.stop, "a turn is never taken"
-        yield from (event for _, _, events in timed for event in events)
+        turns = _turns(statement)
+        yield from _in_order(statement, turns, [range(len(events)) for _, events in turns])
     else:
         # What threads do has no order, so it is one event, like a call.
         loop = statement if type(statement) is Loop else Loop(Variable("", 1), (statement,))
         yield from (event for events in _iterations(loop, 0) for event in events)
+
+
+def _turns(chain: Chain) -> list[_Turn]:
+    loops = [loop for loop in chain.body if isinstance(loop, ChainedLoop)]
+    assert len(loops) == len(chain.body)
+    return [(loop, _iterations(loop, number)) for number, loop in enumerate(loops, start=1)]
+
+
+def _in_order(chain: Chain, turns: list[_Turn], spans: list[range]) -> list[_Event]:
+    """The events of these iterations of each loop."""
+    timed = [
+        (loop.first + n * loop.period, iterations[n])
+        for (loop, iterations), span in zip(turns, spans, strict=True)
+        for n in span
+    ]
+    timed.sort(key=lambda entry: entry[0])
+    assert all(0 <= tick < chain.variable.stop for tick, _ in timed), "a turn is never taken"
+    return [event for _, events in timed for event in events]
 
 
 def _iterations(loop: Loop, turn: int) -> list[list[_Event]]:

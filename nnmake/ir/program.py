@@ -31,6 +31,11 @@ class Thread(Variable):
 
 
 @dataclass(frozen=True)
+class Stretch(Variable):
+    """Counts the parts of a chain that threads can run apart, which also add few iterations."""
+
+
+@dataclass(frozen=True)
 class Contents(Record):
     """What a constant buffer holds. Only `build` asks for the bytes."""
 
@@ -60,6 +65,13 @@ class Buffer(Record):
     """Whether it is a layer's own, and holds no tensor."""
     persists: bool = False
     """Whether it is state, which keeps its bytes from one call to the next."""
+    copies: int = 1
+    """With several, each thread of a `Parallel` has one, from whose start its offsets count."""
+
+    @property
+    def pitch(self) -> int:
+        """The bytes of one copy."""
+        return self.size // self.copies
 
 
 @dataclass(frozen=True)
@@ -226,6 +238,8 @@ class ChainedLoop(Loop):
 
     first: int = 0
     period: int = 1
+    stretches: tuple[tuple[int, int], ...] = ()
+    """If threads share the chain: the range of the iterations that run in each `Stretch`."""
 
 
 @dataclass(frozen=True)
@@ -235,7 +249,7 @@ class Parallel(Loop):
 
 @dataclass(frozen=True)
 class Share(Loop):
-    """Within a `Parallel`, each thread does its own stretch of these iterations."""
+    """Within a `Parallel`, each thread does its own part of these iterations."""
 
 
 @dataclass(frozen=True)
@@ -282,7 +296,7 @@ def calls(body: tuple[Statement, ...]) -> Iterator[tuple[Call, tuple[Variable, .
 
 def repetitions(loops: tuple[Variable, ...]) -> int:
     """How often a call within these loops runs. Threads only divide the iterations."""
-    return math.prod(typical(loop.count) for loop in loops if not isinstance(loop, Thread))
+    return math.prod(typical(x.count) for x in loops if not isinstance(x, Thread | Stretch))
 
 
 def kernels_of(steps: Iterable["Step"]) -> list[Kernel]:
@@ -470,10 +484,12 @@ def _verify_bounds(ref: Ref, loops: tuple[Variable, ...], where: str, skips_empt
     """Loops never touch an empty array, so at the sizes that empty it, it may lie anywhere."""
     used = index.variables(ref.offset) | index.variables(ref.size)
     assert used <= set(loops), f"{where}: a variable is used outside its loop"
+    has_owner = ref.buffer.copies == 1 or Thread("thread", ref.buffer.copies) in loops
+    assert has_owner, f"{where}: not one copy for each thread"
     start = ref.offset - ref.below
     is_inside = all(
         index.is_never_negative(room)
         or (skips_empty and index.is_never_negative(room * index.minimum(ref.size, 1)))
-        for room in (start, ref.buffer.size - start - ref.size)
+        for room in (start, ref.buffer.pitch - start - ref.size)
     )
-    assert is_inside, f"{where}: access outside its {ref.buffer.size} bytes"
+    assert is_inside, f"{where}: access outside its {ref.buffer.pitch} bytes"

@@ -9,6 +9,7 @@ from nnmake.ir.program import Program
 from nnmake.job import Job, Report
 from nnmake.placement import Problem, code_pool
 from nnmake.stages.allocate import report
+from nnmake.stages.allocate.owners import with_owners
 
 TIGHTENINGS = 4
 
@@ -20,6 +21,7 @@ def allocate(job: Job) -> Report:
     plan = problem.solve()
     if problem.excess(plan):
         raise report.too_small(program, problem, tightest(program, problem, plan))
+    plan = with_owners(program, problem, plan)
     plan.save(program, job.folder)
     if code and "size" in memory[code]:
         pools = {name: pool for name, pool in memory.items() if pool["holds"] == "constants"}

@@ -80,7 +80,8 @@ class Emitter:
         for buffer, name in buffers.items():
             pool, offset = self._places[buffer]
             pointer = f"{'const ' * (buffer not in written)}void *const {name}"
-            pointers.append(f"{pointer} = {pool} + {offset}; {remark(buffer.name)}")
+            own = f" + thread * {buffer.pitch}" * (buffer.copies > 1)
+            pointers.append(f"{pointer} = {pool} + {offset}{own}; {remark(buffer.name)}")
         return pointers + statements
 
     def _task(self, loop: Parallel) -> str:
@@ -96,12 +97,15 @@ class Emitter:
 
     def _statements(self, body: tuple[Statement, ...], buffers: dict[Buffer, str]) -> Iterator[str]:
         declared: set[str] = set()
-        for statement in body:
+        for number, statement in enumerate(body):
             if isinstance(statement, Parallel):
                 yield f"nn_parallel(pools->_team, {self._task(statement)}, (void *)pools);"
             elif isinstance(statement, Loop):
-                head = _balanced_head if statement is self._balanced else _head
-                yield from head(statement, self._threads)
+                if isinstance(statement, ChainedLoop):
+                    yield from _chained_head(statement, number)
+                else:
+                    head = _balanced_head if statement is self._balanced else _head
+                    yield from head(statement, self._threads)
                 yield from (f"  {line}" for line in self._statements(statement.body, buffers))
                 yield "}"
             else:
@@ -208,19 +212,25 @@ def _head(loop: Loop, threads: int) -> Iterator[str]:
     if isinstance(loop, Guard):
         yield f"if ({C_SIZES(loop.size)} > 0) {{"
         return
-    if not isinstance(loop, ChainedLoop):
-        edges: tuple[index.Index, ...] = 0, i.stop
-        if isinstance(loop, Share):
-            thread = Thread("thread", threads)
-            edges = tuple(
-                ((thread + n) * i.count + threads - 1) // threads * i.step for n in (0, 1)
-            )
-        start, stop = (index.text(edge, C_SIZES) for edge in edges)
-        yield f"for (ptrdiff_t {i.name} = {start}; {i.name} < {stop}; {i.name} += {i.step}) {{"
-        return
+    edges: tuple[index.Index, ...] = 0, i.stop
+    if isinstance(loop, Share):
+        thread = Thread("thread", threads)
+        edges = tuple(((thread + n) * i.count + threads - 1) // threads * i.step for n in (0, 1))
+    start, stop = (index.text(edge, C_SIZES) for edge in edges)
+    yield f"for (ptrdiff_t {i.name} = {start}; {i.name} < {stop}; {i.name} += {i.step}) {{"
+
+
+def _chained_head(loop: ChainedLoop, number: int) -> Iterator[str]:
+    i = loop.variable
     last = loop.first + (len(i.values) - 1) * loop.period
+    is_due = f"tick >= {loop.first} && tick <= {last}"
+    if loop.stretches:
+        ticks = ([loop.first + n * loop.period for n in pair] for pair in loop.stretches)
+        table, pairs = f"ticks_{number}", ", ".join(f"{{{start}, {end}}}" for start, end in ticks)
+        yield f"static const int32_t {table}[][2] = {{{pairs}}};"
+        is_due = f"tick >= {table}[stretch][0] && tick < {table}[stretch][1]"
     on_beat = f" && tick % {loop.period} == {loop.first % loop.period}" * (loop.period > 1)
-    yield f"if (tick >= {loop.first} && tick <= {last}{on_beat}) {{"
+    yield f"if ({is_due}{on_beat}) {{"
     if any(i in index.variables(x) for call, _ in calls(loop.body) for x in _indices(call)):
         value = (index.Variable("tick", last + 1) - loop.first) // loop.period * i.step
         yield f"  const ptrdiff_t {i.name} = {index.text(value)};"

@@ -22,6 +22,7 @@ from nnmake.ir.program import (
     Statement,
     Step,
     Stored,
+    calls,
     refs_of,
 )
 from nnmake.ir.size import Varies, typical
@@ -152,18 +153,26 @@ class Draft:
         return replace(step, body=body)
 
     def _shared(self, task: Task, machine: Machine, in_pieces: bool) -> Step:
-        alone, threads = replace(machine, threads=1), machine.threads
+        """A layer in bands is for a chain, which threads share as a whole."""
+        alone, threads = replace(machine, threads=1), 1 if machine.bands > 1 else machine.threads
         step = task.step(Writer(task.name, alone))
         if not step.body or (threads == 1 and not in_pieces):
             return step
         if all(map(_is_lone_nest, step.body)):
             outputs = [binding.buffer for binding in self.outputs]
-            cut = task.step(Cutter(task.name, alone, threads, outputs))
+            in_parts = machine.threads > 1 and self._may_reorder(step)
+            cut = task.step(Cutter(task.name, alone, threads, outputs, in_parts))
             return shared([step, cut], threads) if threads > 1 else cut
         if threads == 1:
             return step
         by_rows, by_channels = Writer(task.name, alone, threads), Writer(task.name, machine)
         return shared([step, task.step(by_rows), task.step(by_channels)], threads)
+
+    def _may_reorder(self, step: Step) -> bool:
+        """A quantized model's bits must not depend on the threads, as a sum of floats would."""
+        nests = (call.kernel for call, _ in calls(step.body) if isinstance(call.kernel, Nest))
+        terms = (nest.reduction.term for nest in nests if nest.reduction)
+        return self._is_float or not any(term.dtype.startswith("float") for term in terms)
 
     def _node(self, node: Node) -> Task:
         places = self._places

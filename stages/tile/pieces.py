@@ -1,14 +1,17 @@
 """Gives a loop to the layers that are one nest, so that they too can be done piece by piece."""
 
+import math
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+import numpy as np
+
 from nnmake.ir.expr import Expr, call, literal, load, result
-from nnmake.ir.index import Index
+from nnmake.ir.index import Index, Variable
 from nnmake.ir.layout import pace
 from nnmake.ir.primitives import identity
-from nnmake.ir.program import Buffer, Reduction
+from nnmake.ir.program import Buffer, Reduction, largest_share
 from nnmake.ir.size import largest, typical
 from nnmake.ir.sizes import varies
 from nnmake.stages.tile.access import Access, Sink
@@ -17,17 +20,27 @@ from nnmake.stages.tile.writer import Machine, Writer
 
 FEWEST_BYTES = 128
 MOST_PIECES = 4096
+PART_COST = 8
+"""In terms of a reduction: a partial result is stored, and read by another core."""
 
 
 class Cutter(Writer):
     """Cuts each nest along the axis that is outermost in memory."""
 
     def __init__(
-        self, name: str, machine: Machine, sharers: int, outputs: Collection[Buffer]
+        self,
+        name: str,
+        machine: Machine,
+        sharers: int,
+        outputs: Collection[Buffer],
+        in_parts: bool = False,
     ) -> None:
-        """The model's `outputs` are whole anyway, so their order in memory counts last."""
+        """The model's `outputs` are whole anyway, so their order in memory counts last.
+
+        `in_parts` lets a reduction of rows take its terms in another order, as threads need.
+        """
         super().__init__(name, machine, sharers)
-        self._outputs, self._loops = outputs, 0
+        self._outputs, self._in_parts, self._loops = outputs, in_parts, 0
 
     @contextmanager
     def blocks(
@@ -42,8 +55,11 @@ class Cutter(Writer):
         if self._loops:  # The layer has cut itself.
             return super().compute(output, value, reduction)
         terms = list(reduction.term.loads()) if reduction else []
-        if reduction and self.sharers == 1 and _can_run(output, reduction, terms):
-            return self._running(output, value, reduction, terms[0])
+        if reduction and _can_run(output, reduction, terms):
+            if self._in_parts:
+                return self._partial(output, value, reduction, terms[0])
+            if self.sharers == 1:
+                return self._running(output, value, reduction, terms[0])
         axes = [axis for axis, extent in enumerate(output.shape) if extent != 1]
         if not axes or 0 in output.shape:
             return super().compute(output, value, reduction)
@@ -69,6 +85,28 @@ class Cutter(Writer):
         return max(
             max(self.machine.l2 // 4, FEWEST_BYTES) // row, -(-largest(total) // MOST_PIECES)
         )
+
+    def _partial(self, output: Access, value: Expr, reduction: Reduction, x: Access) -> None:
+        """Reduces each piece apart, so that a thread reads only the rows that it has written."""
+        shape, dtype, total = output.layout.shape, reduction.term.dtype, reduction.extents[0]
+        most = -(-total // max(self.machine.bands, self.sharers))
+        across = math.prod(reduction.extents[1:])
+
+        def time(size: int) -> int:
+            share = largest_share(Variable("", total, size), self.sharers)
+            return share * across + PART_COST * total // size
+
+        size = min((n for n in range(most, 0, -1) if total % n == 0), key=time)
+        count = total // size
+        buffer = Buffer(f"{self.name}.parts", count * math.prod(shape) * np.dtype(dtype).itemsize)
+        parts = Access.dense(buffer, dtype, (count, *shape))
+        axes = [parts.axis(axis + 1) for axis in range(len(shape))]
+        with self.blocks("row", total, size, independent=True) as (row, _):
+            term = reduction.term.reload(lambda _: x.part(len(shape), row, size))
+            piece = Reduction(reduction.op, (size, *reduction.extents[1:]), term)
+            super().compute(parts.part(0, row // size, 1).with_axes(*axes), result(dtype), piece)
+        whole = Reduction(reduction.op, (count,), load(parts.with_axes(*axes, parts.axis(0))))
+        super().compute(output, value, whole)
 
     def _running(self, output: Access, value: Expr, reduction: Reduction, x: Access) -> None:
         """Adds each piece to running totals, so that a global pooling can end a chain."""

@@ -75,7 +75,7 @@ def _parallel(body: Body, others: Body, name: str, thread: Variable) -> Parallel
         and written.isdisjoint(ref.buffer for ref in around)
         and not any(call.fault for call, _ in calls(split))
     ):
-        return Parallel(thread, _privately(split, own, thread))
+        return privately(split, own, thread)
     return None
 
 
@@ -105,15 +105,12 @@ def _refs_by_side(body: Body) -> tuple[list[Ref], list[Ref]]:
     return inside, around
 
 
-def _privately(body: Body, scratch: set[Buffer], thread: Variable) -> Body:
-    """Each thread's scratch starts on a cache line of its own."""
-    pitches = {buffer: round_up(buffer.size, CACHE_LINE) for buffer in scratch}
-    copies = {buffer: replace(buffer, size=n * thread.stop) for buffer, n in pitches.items()}
-
-    def own(ref: Ref) -> Ref:
-        if ref.buffer not in copies:
-            return ref
-        offset = thread * pitches[ref.buffer] + ref.offset
-        return replace(ref, buffer=copies[ref.buffer], offset=offset)
-
-    return map_refs(body, own)
+def privately(body: Body, buffers: set[Buffer], thread: Variable) -> Parallel:
+    """Each thread gets a copy of the buffers, which starts on a cache line of its own."""
+    count = thread.stop
+    copies = {
+        b: replace(b, size=round_up(b.size, CACHE_LINE) * count, copies=count) for b in buffers
+    }
+    return Parallel(
+        thread, map_refs(body, lambda r: replace(r, buffer=copies.get(r.buffer, r.buffer)))
+    )

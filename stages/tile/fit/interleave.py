@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from nnmake.ir.index import Index, Variable, maximum, minimum, simplest
 from nnmake.ir.program import (
     MOVE,
@@ -13,15 +15,20 @@ from nnmake.ir.program import (
     ChainedLoop,
     Overlay,
     Ref,
+    Share,
     Statement,
     Step,
+    Stretch,
+    Thread,
     map_refs,
 )
 from nnmake.stages.tile.fit.chain import ChainPlan, Member, Overlap
+from nnmake.stages.tile.fit.stretches import Stretches
+from nnmake.stages.tile.threads import privately
 
 
 def interleave(chain: ChainPlan, overlap: Overlap | None) -> tuple[Step, list[Overlay]]:
-    step = _DepthFirstWriter(chain).step() if len(chain.members) > 1 else _alone(chain.members[0])
+    step = _DepthFirstWriter(chain).alone() if len(chain.members) > 1 else _alone(chain.members[0])
     if not overlap:
         return step, []
     source = overlap.source
@@ -33,6 +40,10 @@ def interleave(chain: ChainPlan, overlap: Overlap | None) -> tuple[Step, list[Ov
         refs = Ref(moved, 0, source.size, writes=True), Ref(source, 0, source.size)
         step = replace(step, body=(Call(MOVE, (*refs, source.size)), *body))
     return step, overlays
+
+
+def in_stretches(chain: ChainPlan, stretches: Stretches, threads: int) -> Step:
+    return _DepthFirstWriter(chain).shared(stretches, threads)
 
 
 def _alone(member: Member) -> Step:
@@ -55,35 +66,67 @@ class _DepthFirstWriter:
             for layer in self.layers
             for number, buffer in enumerate(layer.transient)
         }
+        end = max(int(member.times[-1]) for member in chain.members)
+        self.ticks = Variable("tick", (end - self.start) // self.tick + 1)
 
-    def step(self) -> Step:
-        end = max(int(member.times[-1]) for member in self.chain.members)
-        ticks = Variable("tick", (end - self.start) // self.tick + 1)
+    def alone(self) -> Step:
+        loops = (
+            self._loop(m, *self._shifts(m).values(), *self._work(m)) for m in self.chain.members
+        )
+        return self._step(Chain(self.ticks, tuple(loops)))
+
+    def shared(self, stretches: Stretches, threads: int) -> Step:
+        """A window goes on moving for its readers when its writer has ended its stretch."""
+        loops, numbers = [], range(len(stretches[self.chain.members[0]]))
+        for member in self.chain.members:
+            for buffer, shift in self._shifts(member).items():
+                moves = tuple(self._moves(buffer, stretches, number) for number in numbers)
+                loops.append(replace(self._loop(member, shift), stretches=moves))
+            own = tuple((x.start, x.stop) for x in stretches[member])
+            loops.append(replace(self._loop(member, *self._work(member)), stretches=own))
+        share = Share(Stretch("stretch", len(numbers)), (Chain(self.ticks, tuple(loops)),))
+        private = {self.scratch, *self.windows.values()}
+        return self._step(privately((share,), private, Thread("thread", threads)))
+
+    def _step(self, chain: Statement) -> Step:
         body = (
             *(statement for layer in self.layers for statement in layer.before),
-            Chain(ticks, tuple(map(self._loop, self.chain.members))),
+            chain,
             *(statement for layer in self.layers for statement in layer.after),
         )
         steps = [layer.step for layer in self.layers]
         results = (x for step in steps for x in step.results if x.buffer not in self.windows)
         return Step(self.name, "chain", sum(step.macs for step in steps), body, tuple(results))
 
-    def _loop(self, member: Member) -> ChainedLoop:
-        loop = member.layer.loop
-        body = (*self._shifts(member), *map_refs(loop.body, partial(self._placed, member)))
-        first, period = (member.start - self.start) // self.tick, member.period // self.tick
-        return ChainedLoop(loop.variable, body, first=first, period=period)
+    def _work(self, member: Member) -> tuple[Statement, ...]:
+        return map_refs(member.layer.loop.body, partial(self._placed, member))
 
-    def _shifts(self, member: Member) -> list[Statement]:
+    def _loop(self, member: Member, *body: Statement) -> ChainedLoop:
+        first, period = (member.start - self.start) // self.tick, member.period // self.tick
+        return ChainedLoop(member.layer.loop.variable, body, first=first, period=period)
+
+    def _moves(self, buffer: Buffer, stretches: Stretches, number: int) -> tuple[int, int]:
+        """Its writer's iterations between the first and the last use of a window in a stretch."""
+        times = [
+            time
+            for member, own in stretches.items()
+            if buffer in member.layer.reads or buffer in member.layer.writes
+            for time in member.times[own[number].start : own[number].stop]
+        ] or [0]
+        beats = self.chain.windows[buffer].writer.times
+        start, stop = np.searchsorted(beats, (min(times), max(times)), "right").tolist()
+        return start, stop
+
+    def _shifts(self, member: Member) -> dict[Buffer, Statement]:
         """Before its writer adds rows to a window, those that are still needed move down."""
-        shifts: list[Statement] = []
+        shifts: dict[Buffer, Statement] = {}
         for buffer, window in self.chain.windows.items():
             if window.writer is member and window.carried and window.advance:
                 rows, origin = self.windows[buffer], self._origin(member, buffer)
                 size = minimum(member.layer.loop.variable, 1) * window.carried
                 to = Ref(rows, 0, size, writes=True, origin=origin)
                 source = Ref(rows, window.advance, size, origin=origin - window.advance)
-                shifts.append(Call(MOVE, (to, source, size)))
+                shifts[buffer] = Call(MOVE, (to, source, size))
         return shifts
 
     def _origin(self, member: Member, buffer: Buffer) -> Index:

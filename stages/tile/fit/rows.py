@@ -60,6 +60,8 @@ class RowLayer:
         self.transient = [buffer for buffer in scratch if buffer not in self.outside]
         """The scratch that other layers may use between two iterations."""
         self.kept = [buffer for buffer in scratch if buffer in self.outside]
+        self.accumulates = any(ref.writes and ref.buffer in self.kept for ref in refs_of(loop.body))
+        """Whether its scratch may carry something from one iteration to the next."""
 
     @staticmethod
     def of(step: Step) -> "RowLayer | None":

@@ -4,6 +4,7 @@ import ctypes
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,11 @@ from hypothesis import strategies as st
 
 from nnmake.ir.primitives import Pool, Window
 from nnmake.ir.program import Share
+from nnmake.placement import Problem
 from nnmake.runtime import Model
+from nnmake.stages.allocate.owners import with_owners
 from nnmake.stages.tile.draft import Draft
+from nnmake.stages.tile.fit.cached import through_cache
 from nnmake.stages.tile.fit.search import fit
 from tests.stages.run.networks import needs
 from tests.stages.tile.graphs import (
@@ -67,8 +71,14 @@ def test_any_network_on_any_number_of_threads(scale):
 )
 def test_the_callers_own_pool_may_run_shares_in_any_order(shape, outputs, loop):
     graph = one_layer("float32", shape, outputs)
-    program, counts = Draft(graph, machine(threads=3)).program, []
+    program = Draft(graph, machine(threads=3)).program
     assert set(shared_loops(program.steps[0])) == {loop}
+    assert rounds_backwards(graph, program) == [3]
+
+
+def rounds_backwards(graph, program):
+    """Checks the program under a pool of one thread, and gives the shares of each round."""
+    counts = []
 
     @PARALLEL_FOR
     def backwards(user, task, argument, count):
@@ -78,7 +88,91 @@ def test_the_callers_own_pool_may_run_shares_in_any_order(shape, outputs, loop):
 
     hook = ctypes.cast(backwards, ctypes.c_void_p)
     assert_computes(graph, program, planned(program, memory()), parallel_for=hook)
-    assert counts == [3]
+    return counts
+
+
+@pytest.mark.parametrize(("threads", "height"), [(2, 141), (3, 134), (4, 250)])
+def test_a_chain_is_one_round_whose_shares_need_nothing_from_each_other(threads, height):
+    network = Network(0, "float32", (1, height, 37, 8))
+    wide = network.conv(network.image, 48, Window())
+    wide = network.conv(wide, 48, replace(SAME, stride=(1 + threads % 2, 1)), groups=48)
+    graph = network.finish(network.conv(wide, 8, Window()))
+    program = through_cache(Draft(graph, machine(threads=threads)))
+    assert [step.kind for step in program.steps] == ["chain"]
+    assert rounds_backwards(graph, program) == [threads]
+
+
+def test_any_network_in_chains_on_threads(scale):
+    @settings(max_examples=4 * scale, derandomize=True, deadline=None, database=None)
+    @given(st.integers(0, 10_000), st.sampled_from(["int8", "float32"]), st.integers(2, 4))
+    def check(seed, dtype, threads):
+        graph = random_graph(seed, dtype, largest=96)
+        small = replace(machine(threads=threads), l2=(24 << 10) * np.dtype(dtype).itemsize)
+        program = through_cache(Draft(graph, small))
+        plan = with_owners(program, Problem(program, memory()), planned(program, memory()))
+        assert_computes(graph, program, plan)
+
+    check()
+
+
+def test_a_byte_keeps_its_thread_where_the_pool_has_room():
+    network = Network(0, "float32", (1, 32, 32, 8))
+    x = network.image
+    for channels in (64, 16, 40, 24, 96, 8):
+        x = network.conv(x, channels, Window())
+    program = Draft(network.finish(x), machine(threads=2)).program
+    compact = planned(program, memory())
+
+    def changes_owner(plan):
+        lower, upper = np.zeros((2, plan.pools["ram"].size), bool)
+        for buffer in (step.results[0].buffer for step in program.steps):
+            _, start = plan.places[buffer]
+            lower[start : start + buffer.size // 2] = True
+            upper[start + buffer.size // 2 : start + buffer.size] = True
+        return (lower & upper).any()
+
+    assert changes_owner(compact)
+    assert not changes_owner(with_owners(program, Problem(program, memory()), compact))
+    tight = Problem(program, memory(compact.pools["ram"].size))
+    assert with_owners(program, tight, compact) is compact
+
+
+def test_chains_and_means_give_the_same_bits_on_any_number_of_threads(workspace):
+    model = onnx.parser.parse_model("""
+    <ir_version: 8, opset_import: ["": 17]>
+    net (float[1,8,125,45] x) => (float[1,8,63,23] y) {
+        a = Conv (x, up)
+        b = Relu(a)
+        c = Conv <pads = [1, 1, 1, 1], strides = [2, 2], group = 96> (b, each)
+        d = Conv (c, down)
+        e = Conv (d, up)
+        f = Conv <pads = [1, 1, 1, 1], group = 96> (e, each)
+        mean = GlobalAveragePool(f)
+        g = Mul(f, mean)
+        h = Conv (g, down)
+        y = Add(h, d)
+    }""")
+    random = np.random.default_rng(0)
+    for name, shape in {"up": (96, 8, 1, 1), "each": (96, 1, 3, 3), "down": (8, 96, 1, 1)}.items():
+        weights = random.normal(0, 0.3, shape).astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    workspace.project(
+        model=model,
+        target={"base": "host", "cache": {"l2": "128KB"}},
+        quantize={"calibration": "random"},
+        stages=["ingest", "optimize", "quantize", "tile", "allocate", "build"],
+        sweep={"target.threads": [1, 2, 3, 4]},
+    )
+    workspace.doit()
+    names = [config["name"] for config in workspace.results()]
+    for name in names[1:]:
+        program = (workspace.folder("tile", config=name) / "program.txt").read_text()
+        assert "share of stretch" in program
+        assert ".parts" in program
+    alone, *others = (Model(workspace.folder("build", config=name)) for name in names)
+    sample = random.uniform(-1, 1, (1, 8, 125, 45)).astype(np.float32)
+    for shared in others * 3:
+        np.testing.assert_equal(shared(sample), alone(sample))
 
 
 def test_a_small_layer_is_not_worth_sharing():
