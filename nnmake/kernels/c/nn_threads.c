@@ -1,14 +1,14 @@
 #include "nn_threads.h"
 
-/* A thread polls so many times before it lets others have the core, and a worker so many before it
- * leaves. That takes about a millisecond, beside which starting it again costs little. */
-enum { SPINS = 2000, PATIENCE = SPINS + 2000 };
+/* A thread that waits polls, and then yields. To yield may cost it the core for milliseconds, but
+ * to poll is wasted if the thread that it waits for needs that core. So it polls for long only
+ * where its last wait ended while it polled, which shows that the other has a core of its own.
+ *
+ * A worker leaves after so many yields. All that takes about a millisecond, beside which starting
+ * it again costs little. */
+enum { FEW_POLLS = 1000, MANY_POLLS = 25000, YIELDS = 2000 };
 
-NN_INLINE void relax(int spins) {
-  if (spins >= SPINS) {
-    nn_yield();
-    return;
-  }
+NN_INLINE void relax(void) {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__) || defined(__ARM_ARCH_7A__)
@@ -16,19 +16,23 @@ NN_INLINE void relax(int spins) {
 #endif
 }
 
+/* The counter's value once it is no longer `old`, or else `old` after the last yield. */
+NN_INLINE unsigned changed(const unsigned *counter, unsigned old, int *runs_beside) {
+  const int polls = *runs_beside ? MANY_POLLS : FEW_POLLS;
+  unsigned now;
+  int turn = 0;
+  while ((now = __atomic_load_n(counter, __ATOMIC_ACQUIRE)) == old && turn < polls + YIELDS) {
+    if (turn++ < polls) relax();
+    else nn_yield();
+  }
+  if (turn) *runs_beside = turn <= polls;
+  return now;
+}
+
 static void *work(void *self) {
   nn_member *const member = self;
   nn_team *const team = member->team;
-  for (unsigned seen = 0;;) {
-    unsigned round;
-    int spins = 0;
-    while ((round = __atomic_load_n(&team->round, __ATOMIC_ACQUIRE)) == seen) {
-      if (spins == PATIENCE) {
-        __atomic_store_n(&member->has_left, 1, __ATOMIC_RELAXED);
-        return NULL;
-      }
-      relax(spins++);
-    }
+  for (unsigned seen = 0, round; (round = changed(&team->round, seen, &member->runs_beside)) != seen;) {
     seen = round;
     /* A round lasts until its shares are done, so after a claim the task is still that round's. */
     if (!nn_claim(member, round)) continue;
@@ -36,6 +40,8 @@ static void *work(void *self) {
     team->task(team->argument, (int)(member - team->members));
     __atomic_fetch_sub(&team->unfinished, 1, __ATOMIC_RELEASE);
   }
+  __atomic_store_n(&member->has_left, 1, __ATOMIC_RELAXED);
+  return NULL;
 }
 
 NN_INLINE void join(nn_member *member) {
@@ -58,8 +64,8 @@ void nn_team_offer(nn_team *team, nn_task *task, void *argument) {
 }
 
 void nn_team_wait(nn_team *team) {
-  for (int spins = 0; __atomic_load_n(&team->unfinished, __ATOMIC_ACQUIRE); spins += spins < SPINS)
-    relax(spins);
+  for (unsigned left = __atomic_load_n(&team->unfinished, __ATOMIC_ACQUIRE); left;)
+    left = changed(&team->unfinished, left, &team->members[0].runs_beside);
 }
 
 void nn_team_end(nn_team *team) {

@@ -19,7 +19,8 @@ typedef struct {
   unsigned claimed; /* the last round in which someone took this member's share */
   unsigned taken;   /* the iterations of its share that have been handed out */
   int is_started, has_left;
-  char apart[64]; /* from the next member's cache line */
+  int runs_beside;  /* whether the threads that it last waited for ran meanwhile */
+  char apart[60]; /* from the next member's cache line */
 } nn_member;
 
 /* All zero at first, as are its members, of which the first is the calling thread. */
