@@ -2,9 +2,12 @@
 
 import ctypes
 import json
+import os
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,7 @@ from nnmake.targets.host import host_processor
 from nnmake.targets.toolchain import Toolchain
 
 _PEAK_ROUNDS = 500_000
+_ROUND_TRIPS = 2000
 
 
 def build(
@@ -82,3 +86,23 @@ def peak_calls(work: Path) -> dict[str, tuple[Call, int]]:
         return lambda: function(_PEAK_ROUNDS), function(0) * _PEAK_ROUNDS
 
     return {"float32": one(library.peak_float32), "int8": one(library.peak_int8)}
+
+
+def round_trip(work: Path) -> float:
+    """The seconds in which a cache line goes to another core and back, after `peak_calls`.
+
+    A virtual machine's cores may share a cache in one minute and not in the next.
+    """
+    if not hasattr(os, "sched_getaffinity") or len(cores := sorted(os.sched_getaffinity(0))) < 2:
+        return float("nan")
+    bounce, count = ctypes.CDLL(str(work / "peak.so")).bounce, ctypes.byref(ctypes.c_int())
+
+    def play(side: int) -> float:
+        os.sched_setaffinity(0, {cores[side]})
+        bounce(count, side, 2)
+        start = time.perf_counter()
+        bounce(count, side, 2 * _ROUND_TRIPS)
+        return (time.perf_counter() - start) / _ROUND_TRIPS
+
+    with ThreadPoolExecutor(2) as players:
+        return min(players.map(play, (0, 1)))

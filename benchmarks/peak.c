@@ -58,3 +58,10 @@ int peak_int8(int rounds) {
     REPEAT(Integers, DOT)
     return SUMS * DOT_MACS;
 }
+
+/* Two threads, each with its own `side`, count to `end` in turns. That times a cache line's way
+ * between their cores. */
+void bounce(int *count, int side, int end) {
+    for (int now; (now = __atomic_load_n(count, __ATOMIC_RELAXED)) < end;)
+        if (now % 2 == side) __atomic_store_n(count, now + 1, __ATOMIC_RELAXED);
+}

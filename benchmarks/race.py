@@ -1,13 +1,15 @@
 """Races nnmake against onnxruntime, OpenVINO, MNN and ncnn in turns, and prints Markdown."""
 
 import argparse
+import math
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 
 from tabulate import tabulate
@@ -28,6 +30,12 @@ PEERS: dict[str, Callable[..., Call]] = {
 }
 _TURN_SECONDS = 0.02
 _LEAST_ROUNDS = 7
+# ncnn's workers spin for 12 ms after a call, and a worker that wakes on its caller's core may stay
+# there for 60 ms.
+_SETTLE_SECONDS = 0.1
+
+Times = Mapping[str, list[float]]
+"""The seconds of each contestant's calls in one round."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class Row:
     sqnr_db: Mapping[str, float]
     macs: int
     peak_macs_per_second: float
+    rounds: Sequence[Times]
+    round_trips: Sequence[float]
 
     @property
     def fastest_peer(self) -> str:
@@ -47,22 +57,57 @@ class Row:
     def speed(self) -> float:
         return self.seconds[self.fastest_peer] / self.seconds[OURS]
 
+    def gain(self, name: str, threads: int) -> str:
+        """The median over the rounds, and half the distance between the quartiles."""
+        each = (medians([times]) for times in self.rounds)
+        low, middle, high = statistics.quantiles(x[name] / x[f"{name} x{threads}"] for x in each)
+        return f"{middle:.2f} ± {(high - low) / 2:.2f}"
+
+    def on_threads(self, threads: int) -> dict[str, str]:
+        theirs = min(self.seconds.get(f"{peer} x{threads}", math.inf) for peer in PEERS)
+        return {
+            f"speed over the fastest peer x{threads}": (
+                f"{theirs / self.seconds[f'{OURS} x{threads}']:.2f}"
+            ),
+            "our gain": self.gain(OURS, threads),
+            "the fastest peer": self.fastest_peer,
+            "its gain": self.gain(self.fastest_peer, threads),
+            "round trip, ns": " to ".join(f"{f(self.round_trips) * 1e9:.0f}" for f in (min, max)),
+        }
+
+
+def rounds(
+    calls: Mapping[str, Call], seconds: float, clock: Callable[[], float], settle: float = 0
+) -> Iterator[Times]:
+    """Short turns let a drifting machine slow all contestants alike.
+
+    A turn's first call, and its first `settle` seconds, are not timed: they take the caches and
+    the cores back from the contestant before.
+    """
+
+    def turn(call: Call, length: float) -> list[float]:
+        ends = [clock()]
+        while len(ends) == 1 or ends[-1] - ends[0] < length:
+            call()
+            ends.append(clock())
+        return [end - start for start, end in pairwise(ends)]
+
+    end, count = clock() + seconds, 0
+    while count < _LEAST_ROUNDS or clock() < end:
+        count, times = count + 1, {}
+        for name, call in calls.items():
+            turn(call, settle)
+            times[name] = turn(call, max(_TURN_SECONDS, settle / 2))
+        yield times
+
+
+def medians(times: Sequence[Times]) -> dict[str, float]:
+    return {name: statistics.median(x for own in times for x in own[name]) for name in times[0]}
+
 
 def race(calls: Mapping[str, Call], seconds: float, clock: Callable[[], float]) -> dict[str, float]:
-    """Median seconds a call. Short turns let a drifting machine slow all contestants alike."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    end, rounds = clock() + seconds, 0
-    while rounds < _LEAST_ROUNDS or clock() < end:
-        rounds += 1
-        for name, call in calls.items():
-            call()  # Takes the caches back from the contestant before.
-            turn = now = clock()
-            while now - turn < _TURN_SECONDS:
-                start = clock()
-                call()
-                now = clock()
-                times[name].append(now - start)
-    return {name: statistics.median(values) for name, values in times.items()}
+    """Median seconds a call."""
+    return medians(list(rounds(calls, seconds, clock)))
 
 
 def measure(name: str, precision: str, peak: tuple[Call, int], options: argparse.Namespace) -> Row:
@@ -92,9 +137,14 @@ def measure(name: str, precision: str, peak: tuple[Call, int], options: argparse
     expected = peers.onnxruntime_call(original, sample)()
     sqnr = {who: worst_sqnr_db(call(), expected) for who, call in calls.items()}
     clock = time.process_time if options.cpu_time else time.perf_counter
-    seconds = race({**calls, PEAK: peak[0]}, options.seconds, clock)
+    settle, times, trips = _SETTLE_SECONDS * (threads > 1), [], []
+    for own in rounds({PEAK: peak[0], **calls}, options.seconds, clock, settle):
+        times.append(own)
+        if threads > 1:
+            trips.append(min(ours.round_trip(options.work) for _ in range(3)))
+    seconds = medians(times)
     peak_rate = peak[1] / seconds.pop(PEAK)
-    return Row(name, precision, seconds, sqnr, result["macs"], peak_rate)
+    return Row(name, precision, seconds, sqnr, result["macs"], peak_rate, times, trips)
 
 
 def peers_saturate() -> bool:
@@ -117,12 +167,9 @@ def markdown(rows: Sequence[Row], options: argparse.Namespace) -> str:
     ]
     heads = ["model", "type", *names, "speed over the fastest peer", "of peak", "SQNR, dB"]
     if (threads := options.threads) > 1:
-        heads.append(f"gain on {threads} threads, ours / the fastest peer's")
+        heads += rows[0].on_threads(threads)
         for line, row in zip(cells, rows, strict=True):
-            gains = (
-                row.seconds[n] / row.seconds[f"{n} x{threads}"] for n in (OURS, row.fastest_peer)
-            )
-            line.append(" / ".join(f"{gain:.2f}" for gain in gains))
+            line += row.on_threads(threads).values()
     peaks, means = [], []
     for precision in dict.fromkeys(row.precision for row in rows):
         own = [row for row in rows if row.precision == precision]
@@ -146,6 +193,12 @@ def markdown(rows: Sequence[Row], options: argparse.Namespace) -> str:
         "",
         *means,
     ]
+    if threads > 1:
+        lines.append(
+            f"A gain is the speed on {threads} threads over that on one: the median of the rounds, "
+            "± half the distance between their quartiles. The fastest peer is that on one thread. "
+            "A round trip is that of a cache line between two cores, after each round."
+        )
     if EXACT in names:
         lines.append(
             "Without VNNI the peers' int8 kernels saturate, which is faster than the exact sums "
@@ -169,6 +222,8 @@ def main() -> None:
     options = parser.parse_args()
     if not all(find_spec(peer if peer == "MNN" else peer.lower()) for peer in options.peers):
         sys.exit("Run `pip install --no-deps openvino MNN ncnn pnnx`, which leaves telemetry out.")
+    if options.cpu_time and options.threads > 1:
+        parser.error("CPU time shows no gain from threads, so --cpu-time needs --threads 1.")
     options.work = options.work.resolve()
     options.work.mkdir(parents=True, exist_ok=True)
     rows = []
