@@ -3,11 +3,20 @@
 A method's own `cost` is of another kind: a ratio between two micro-kernels for one layer.
 """
 
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
 from nnmake.ir import index
 from nnmake.ir.program import (
+    Call,
     Kernel,
     Loop,
+    Nest,
     Parallel,
+    Parameters,
+    Ref,
     Share,
     Statement,
     Step,
@@ -53,7 +62,7 @@ def shared_time(step: Step, threads: int) -> float:
                 own = largest_share(loop, threads) / loop.stop if type(statement) is Share else 1
                 total += traffic(statement.body, repeats * loop.stop / loop.step, part * own)
             else:
-                sizes = [(index.largest(r.size), r.buffer.contents) for r in statement.refs]
+                sizes = list(_touched(statement))
                 size = repeats * sum(n for n, _ in sizes)
                 fetched.append(repeats * part * sum(n for n, is_constant in sizes if is_constant))
                 total += size * part - fetched[-1]
@@ -64,3 +73,15 @@ def shared_time(step: Step, threads: int) -> float:
     moved = traffic(step.body, 1, 1)
     _, part = max(shares, default=(0, 1))
     return moved + max(step.macs * MAC_COST * part, sum(fetched) * WEIGHT_COST)
+
+
+def _touched(call: Call) -> Iterator[tuple[int, bool]]:
+    """Each pointer's bytes, and whether they are constant. A nest may skip most of its span."""
+    spans = [index.largest(ref.size) for ref in call.refs]
+    if isinstance(nest := call.kernel, Nest):
+        given = (x for x in call.arguments if not isinstance(x, Ref | Parameters))
+        extents = [index.largest(next(given) if n is None else n) for n in nest.extents]
+        count = math.prod([*extents, *(nest.reduction.extents if nest.reduction else ())])
+        sizes = (count * np.dtype(operand.dtype).itemsize for operand in nest.operands)
+        spans = list(map(min, spans, sizes))
+    return ((n, bool(ref.buffer.contents)) for n, ref in zip(spans, call.refs, strict=True))

@@ -32,7 +32,9 @@ NN_INLINE unsigned changed(const unsigned *counter, unsigned old, int *runs_besi
 static void *work(void *self) {
   nn_member *const member = self;
   nn_team *const team = member->team;
-  for (unsigned seen = 0, round; (round = changed(&team->round, seen, &member->runs_beside)) != seen;) {
+  for (unsigned seen = 0;;) {
+    const unsigned round = changed(&team->round, seen, &member->runs_beside);
+    if (round == seen) break;
     seen = round;
     /* A round lasts until its shares are done, so after a claim the task is still that round's. */
     if (!nn_claim(member, round)) continue;

@@ -18,8 +18,9 @@ from nnmake.stages.tile.fit.stretches import Stretches, cut
 LONGEST = 12
 # A band of a tensor takes one of so many parts of the cache. 0 leaves the layers apart.
 PARTS, OTHER_PARTS = 8, (4, 16, 0)
-# Threads compute whole bands twice at a seam, so thinner ones may pay.
-THREADS_PARTS = (8, 16, 32)
+# Threads compute the bands at a seam twice. Against that stands only the part of a spill's time
+# which the layers' arithmetic does not hide.
+EXPOSED = 0.25
 # With several stretches each, a thread can relieve a slower one. That is worth this much more work.
 STRETCHES_EACH, BALANCE_WORTH = (1, 2, 4), 0.01
 
@@ -38,17 +39,14 @@ def through_cache(draft: Draft) -> Program:
     steps: list[Step] = []
     last = len(tasks) - 1
     while last >= 0:
-        tried = THREADS_PARTS if machine.threads > 1 else (PARTS,)
-        found = {parts: _chain(draft, tasks, lives, last, parts) for parts in tried}
-        usual = max(found, key=lambda parts: found[parts].saving)
-        _, first, chain = found[usual]
+        _, first, chain = _chain(draft, tasks, lives, last, PARTS)
         apart = program.steps[first : last + 1]
         if chain:
             key = " + ".join(map(_key, tasks[first : last + 1]))
             for step in apart:
                 machine.choices.of(step.name, key)
-            parts = machine.choices.of(chain.name, key).pick("fused", usual, (PARTS, *OTHER_PARTS))
-            if parts != usual:
+            parts = machine.choices.of(chain.name, key).pick("fused", PARTS, OTHER_PARTS)
+            if parts != PARTS:
                 other = _chain(draft, tasks, lives, last, parts) if parts else None
                 chain = other.step if other and other.first == first else None
         steps += [chain] if chain else reversed(apart)
@@ -83,15 +81,16 @@ def _chain(draft: Draft, tasks: Sequence[Task], lives: Lives, last: int, parts: 
             break
         spared = sum(buffer.size for buffer in run.windows if buffer in wanted)
         moved = sum(window.carried * window.writer.layer.count for window in run.windows.values())
-        saving = (SPILL_COST * spared - moved) / threads
+        saving = SPILL_COST * spared - moved
         if threads == 1:
             if saving > found.saving:
                 found = _Found(saving, position, interleave(run, None)[0])
         else:
             times.append(shared_time(draft.steps[tasks[position]], threads) - MEETING_COST)
+            gain = saving * EXPOSED / threads + (last - position) * MEETING_COST
             for extra, stretches in _divisions(run, times, threads) if spared else ():
-                if (net := saving + (last - position) * MEETING_COST - extra) > found.saving:
-                    found = _Found(net, position, in_stretches(run, stretches, threads))
+                if gain - extra > found.saving:
+                    found = _Found(gain - extra, position, in_stretches(run, stretches, threads))
         wanted |= large(position)
     return found
 

@@ -214,6 +214,8 @@ class WinogradMatrices(Winograd):
 
         padded, sum_dtype = round_up(channels, kernels.lanes), sum_type(self.layer.x.dtype)
         block, suffix = min(max(2 * kernels.panel, 32), padded), c_suffix(self.layer.filters.dtype)
+        if self.machine.threads > 1 and padded % (block * self.machine.threads):
+            block = min(kernels.panel, padded)
         points = planes("points", self.dtype, POINTS, rows * columns * self.pitch)
         evaluated = planes("evaluated", self.dtype, POINTS // 3, pass_inputs * kernels.panel)
         products = planes("products", sum_dtype, POINTS, rows * columns * kernels.panel)
@@ -222,12 +224,14 @@ class WinogradMatrices(Winograd):
         if not epilogue:
             sums = writer.scratch("sums", sum_dtype, (1, rows * TILE, columns * TILE, block))
             epilogue = fused_epilogue(Sink(sums, result(sum_dtype)))
-        # Weights that stay in the cache leave the kernel time to fetch the next band's inputs.
+        # Weights that stay in the cache leave the kernel time to fetch the next band's inputs,
+        # unless those may be another thread's.
         x, pass_bytes = self.layer.x, 0
         row_bytes, passes = typical(x.strides[1]) * x.itemsize, -(-self.inputs // pass_inputs)
         is_cached = packed.weights.buffer.size <= self.machine.l2 // 2
         is_dense = x.strides[2] == self.inputs and x.strides[1] == x.layout.shape[2] * self.inputs
-        if self.layer.is_float and is_cached and is_dense and columns == self.tiles[1]:
+        is_alone = writer.sharers == self.machine.threads == 1
+        if self.layer.is_float and is_cached and is_dense and is_alone and columns == self.tiles[1]:
             pass_bytes = rows * TILE * row_bytes // (passes * -(-padded // kernels.panel))
         parameters = self.parameters(
             pass_bytes=pass_bytes,

@@ -74,7 +74,7 @@ def test_a_window_that_does_not_slide():
 @pytest.fixture(scope="module")
 def shared_chain():
     """Its loops are a window's shift, the layer that fills it, and the one that reads it."""
-    network = Network(0, "float32", (1, 256, 32, 2))
+    network = Network(0, "float32", (1, 1024, 64, 2))
     wide = network.conv(network.image, 32, Window())
     graph = network.finish(network.conv(wide, 32, SAME, groups=32))
     program = through_cache(Draft(graph, replace(machine(threads=2), kernels=KERNEL_SETS["avx2"])))

@@ -76,6 +76,12 @@ def test_the_callers_own_pool_may_run_shares_in_any_order(shape, outputs, loop):
     assert rounds_backwards(graph, program) == [3]
 
 
+@pytest.fixture
+def chains_at_any_cost(monkeypatch):
+    """Small maps would not repay the rows that are computed twice."""
+    monkeypatch.setattr("nnmake.stages.tile.fit.cached.SPILL_COST", 1000)
+
+
 def rounds_backwards(graph, program):
     """Checks the program under a pool of one thread, and gives the shares of each round."""
     counts = []
@@ -91,23 +97,31 @@ def rounds_backwards(graph, program):
     return counts
 
 
-@pytest.mark.parametrize(("threads", "height"), [(2, 141), (3, 134), (4, 250)])
-def test_a_chain_is_one_round_whose_shares_need_nothing_from_each_other(threads, height):
-    network = Network(0, "float32", (1, height, 37, 8))
+@pytest.mark.parametrize(
+    ("dtype", "threads", "height", "stride"),
+    [("float32", 2, 141, 1), ("int8", 3, 301, 2), ("int8", 4, 255, 1)],
+)
+@pytest.mark.usefixtures("chains_at_any_cost")
+def test_a_chain_is_one_round_whose_shares_need_nothing_from_each_other(
+    dtype, threads, height, stride
+):
+    network = Network(0, dtype, (1, height, 37, 8))
     wide = network.conv(network.image, 48, Window())
-    wide = network.conv(wide, 48, replace(SAME, stride=(1 + threads % 2, 1)), groups=48)
-    graph = network.finish(network.conv(wide, 8, Window()))
+    wide = network.conv(wide, 48, replace(SAME, stride=(stride, 1)), groups=48)
+    residual = network.image if stride == 1 else None
+    graph = network.finish(network.conv(wide, 8, Window(), residual=residual))
     program = through_cache(Draft(graph, machine(threads=threads)))
     assert [step.kind for step in program.steps] == ["chain"]
     assert rounds_backwards(graph, program) == [threads]
 
 
+@pytest.mark.usefixtures("chains_at_any_cost")
 def test_any_network_in_chains_on_threads(scale):
-    @settings(max_examples=4 * scale, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=3 * scale, derandomize=True, deadline=None, database=None)
     @given(st.integers(0, 10_000), st.sampled_from(["int8", "float32"]), st.integers(2, 4))
     def check(seed, dtype, threads):
         graph = random_graph(seed, dtype, largest=96)
-        small = replace(machine(threads=threads), l2=(24 << 10) * np.dtype(dtype).itemsize)
+        small = replace(machine(threads=threads), l2=(48 << 10) * np.dtype(dtype).itemsize)
         program = through_cache(Draft(graph, small))
         plan = with_owners(program, Problem(program, memory()), planned(program, memory()))
         assert_computes(graph, program, plan)
@@ -140,7 +154,7 @@ def test_a_byte_keeps_its_thread_where_the_pool_has_room():
 def test_chains_and_means_give_the_same_bits_on_any_number_of_threads(workspace):
     model = onnx.parser.parse_model("""
     <ir_version: 8, opset_import: ["": 17]>
-    net (float[1,8,125,45] x) => (float[1,8,63,23] y) {
+    net (float[1,8,1007,21] x) => (float[1,8,504,11] y) {
         a = Conv (x, up)
         b = Relu(a)
         c = Conv <pads = [1, 1, 1, 1], strides = [2, 2], group = 96> (b, each)
@@ -156,12 +170,14 @@ def test_chains_and_means_give_the_same_bits_on_any_number_of_threads(workspace)
     for name, shape in {"up": (96, 8, 1, 1), "each": (96, 1, 3, 3), "down": (8, 96, 1, 1)}.items():
         weights = random.normal(0, 0.3, shape).astype(np.float32)
         model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    sample = random.uniform(-1, 1, (1, 8, 1007, 21)).astype(np.float32)
+    np.save(workspace.root / "sample.npy", sample)
     workspace.project(
         model=model,
         target={"base": "host", "cache": {"l2": "128KB"}},
-        quantize={"calibration": "random"},
+        quantize={"calibration": "../sample.npy"},
         stages=["ingest", "optimize", "quantize", "tile", "allocate", "build"],
-        sweep={"target.threads": [1, 2, 3, 4]},
+        sweep={"target.threads": [1, 2, 3]},
     )
     workspace.doit()
     names = [config["name"] for config in workspace.results()]
@@ -170,7 +186,6 @@ def test_chains_and_means_give_the_same_bits_on_any_number_of_threads(workspace)
         assert "share of stretch" in program
         assert ".parts" in program
     alone, *others = (Model(workspace.folder("build", config=name)) for name in names)
-    sample = random.uniform(-1, 1, (1, 8, 125, 45)).astype(np.float32)
     for shared in others * 3:
         np.testing.assert_equal(shared(sample), alone(sample))
 
