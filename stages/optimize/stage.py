@@ -13,6 +13,7 @@ from nnmake.passes.fusion import fuse
 from nnmake.stages.optimize.folding import fold_into_weights, reduce_whole_windows
 from nnmake.stages.optimize.padding import fold_padding
 from nnmake.stages.optimize.repeats import merge_repeats, rejoin_slices, shrink_broadcasts
+from nnmake.stages.optimize.resizes import convolve_before_enlarging
 from nnmake.stages.optimize.rows import compute_read_rows
 from nnmake.stages.optimize.transposes import order_copies, sink_transposes
 
@@ -29,6 +30,7 @@ PASSES = (
     Pass("fuse", fuse),
     _TIE,
     Pass("fold into weights", partial(rewrite, rule=fold_into_weights)),
+    Pass("convolve before enlarging", convolve_before_enlarging),
     Pass("compress losslessly", compress_losslessly),
 )
 
