@@ -43,6 +43,10 @@ def _is_costly(steps: list[Expr]) -> bool:
 
 def _lookup(function: Expr, source: Expr, argument: Expr) -> Expr:
     lowest = np.iinfo(source.dtype).min
-    values = chains.evaluate(function, source, (np.arange(256) + lowest).astype(source.dtype))
+    steps = (np.arange(256) + lowest).astype(source.dtype)
+    values = chains.evaluate(function, source, steps)
+    # So it is with a constant factor between two grids that were calibrated, as in attention.
+    if function.dtype == source.dtype and np.array_equal(values, steps):
+        return argument
     table = Expr("table", function.dtype, value=tuple(values.tolist()))
     return call("lookup", table, argument.cast("int32") - lowest)

@@ -90,6 +90,19 @@ def test_an_activation_between_bytes_is_a_table(dtype):
     assert_same(direct.compute([graph], [sample])[0], reference(model, sample))
 
 
+@pytest.mark.parametrize(("divisor", "is_table"), [(8, False), (7, True)])
+def test_a_factor_that_only_leads_to_the_next_grid_needs_no_table(divisor, is_table):
+    model = parsed(f"""net (uint8[256] q) => (uint8[256] r)
+            <float a = {{0.76}}, float b = {{0.095}}, float d = {{{divisor}}}, uint8 z = {{176}}> {{
+        x = DequantizeLinear (q, a, z)
+        y = Div (x, d)
+        r = QuantizeLinear (y, b, z)
+    }}""")
+    graph, sample = tabulate(fuse(translate(model, {}).graph)), {"q": np.arange(256, dtype="u1")}
+    assert [node.epilogue.op for node in graph.nodes] == ["lookup" if is_table else "load"]
+    assert_same(direct.compute([graph], [sample])[0], reference(model, sample))
+
+
 def test_a_relu_after_a_dequantize_keeps_the_next_layer_integer(workspace):
     """As PyTorch exports a model that was trained with quantization."""
     model = parsed("""net (int8[3, 2] q) => (float[3, 2] y)
