@@ -160,7 +160,7 @@ class Draft:
             return step
         if all(map(_is_lone_nest, step.body)):
             outputs = [binding.buffer for binding in self.outputs]
-            in_parts = machine.threads > 1 and self._may_reorder(step)
+            in_parts = max(machine.threads, machine.bands) > 1 and self._may_reorder(step)
             cut = task.step(Cutter(task.name, alone, threads, outputs, in_parts))
             return shared([step, cut], threads) if threads > 1 else cut
         if threads == 1:

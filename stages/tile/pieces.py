@@ -38,6 +38,7 @@ class Cutter(Writer):
         """The model's `outputs` are whole anyway, so their order in memory counts last.
 
         `in_parts` lets a reduction of rows take its terms in another order, as threads need.
+        In a chain, that also spares floats a call for each pixel.
         """
         super().__init__(name, machine, sharers)
         self._outputs, self._in_parts, self._loops = outputs, in_parts, 0
