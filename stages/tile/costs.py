@@ -30,7 +30,7 @@ MAC_COST = 0.5
 LEAN_COST = 0.25
 """What a plain kernel adds to each MAC."""
 CALL_COST = 200
-MEETING_COST = 40_000
+MEETING_COST = 20_000
 """To wake the threads and wait for them."""
 SPILL_COST = 2
 """A byte's way to memory and back."""

@@ -162,11 +162,11 @@ class Draft:
             outputs = [binding.buffer for binding in self.outputs]
             in_parts = max(machine.threads, machine.bands) > 1 and self._may_reorder(step)
             cut = task.step(Cutter(task.name, alone, threads, outputs, in_parts))
-            return shared([step, cut], threads) if threads > 1 else cut
+            return shared([step, cut], machine) if threads > 1 else cut
         if threads == 1:
             return step
         by_rows, by_channels = Writer(task.name, alone, threads), Writer(task.name, machine)
-        return shared([step, task.step(by_rows), task.step(by_channels)], threads)
+        return shared([step, task.step(by_rows), task.step(by_channels)], machine)
 
     def _may_reorder(self, step: Step) -> bool:
         """A quantized model's bits must not depend on the threads, as a sum of floats would."""

@@ -90,7 +90,9 @@ def _chain(draft: Draft, tasks: Sequence[Task], lives: Lives, last: int, parts: 
             gain = saving * EXPOSED / threads + (last - position) * MEETING_COST
             for extra, stretches in _divisions(run, times, threads) if spared else ():
                 if gain - extra > found.saving:
-                    found = _Found(gain - extra, position, in_stretches(run, stretches, threads))
+                    found = _Found(
+                        gain - extra, position, in_stretches(run, stretches, draft.machine)
+                    )
         wanted |= large(position)
     return found
 

@@ -19,12 +19,12 @@ from nnmake.ir.program import (
     Statement,
     Step,
     Stretch,
-    Thread,
     map_refs,
 )
 from nnmake.stages.tile.fit.chain import ChainPlan, Member, Overlap
 from nnmake.stages.tile.fit.stretches import Stretches
 from nnmake.stages.tile.threads import privately
+from nnmake.stages.tile.writer import Machine
 
 
 def interleave(chain: ChainPlan, overlap: Overlap | None) -> tuple[Step, list[Overlay]]:
@@ -42,8 +42,8 @@ def interleave(chain: ChainPlan, overlap: Overlap | None) -> tuple[Step, list[Ov
     return step, overlays
 
 
-def in_stretches(chain: ChainPlan, stretches: Stretches, threads: int) -> Step:
-    return _DepthFirstWriter(chain).shared(stretches, threads)
+def in_stretches(chain: ChainPlan, stretches: Stretches, machine: Machine) -> Step:
+    return _DepthFirstWriter(chain).shared(stretches, machine)
 
 
 def _alone(member: Member) -> Step:
@@ -75,7 +75,7 @@ class _DepthFirstWriter:
         )
         return self._step(Chain(self.ticks, tuple(loops)))
 
-    def shared(self, stretches: Stretches, threads: int) -> Step:
+    def shared(self, stretches: Stretches, machine: Machine) -> Step:
         """A window goes on moving for its readers when its writer has ended its stretch."""
         loops, numbers = [], range(len(stretches[self.chain.members[0]]))
         for member in self.chain.members:
@@ -86,7 +86,7 @@ class _DepthFirstWriter:
             loops.append(replace(self._loop(member, *self._work(member)), stretches=own))
         share = Share(Stretch("stretch", len(numbers)), (Chain(self.ticks, tuple(loops)),))
         private = {self.scratch, *self.windows.values()}
-        return self._step(privately((share,), private, Thread("thread", threads)))
+        return self._step(privately((share,), private, machine))
 
     def _step(self, chain: Statement) -> Step:
         body = (
