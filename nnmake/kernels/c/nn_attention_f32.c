@@ -40,28 +40,26 @@ typedef struct {
 
 NN_INLINE vector splat(float x) { return nn_f32_broadcast(&x); }
 
-#define MOST_POWERS 8
-#define EACH_POWER NN_UNROLL for (int i = 0; i < count; i++)
+/* e^x for x <= 0 is 2^n 2^r, with a whole n. At n = -127 the power's bits are those of 0. */
+typedef struct {
+  vector power, r;
+} split;
 
-/* e^x for x <= 0, as 2^n 2^r with a whole n. At n = -127 the power's bits are those of 0. Each step
- * waits for the one before, so several vectors take each step together. */
-NN_INLINE void exponentials(vector x[], const int count) {
-  static const float series[] = {1.3264727e-3f, 9.6715129e-3f, 5.5507336e-2f,
-                                 2.4022242e-1f, 6.9314700e-1f, 1};
+NN_INLINE split split_exponent(vector x) {
   const vector log2_e = splat(1.44269504f), rounder = splat(0x1.8p23f + 127);
-  union { vector value; words bits; } power[MOST_POWERS];
-  vector r[MOST_POWERS];
-  EACH_POWER x[i] = nn_f32_max(x[i], splat(-88));
-  EACH_POWER power[i].value = nn_f32_dot(rounder, x[i], log2_e);
-  EACH_POWER r[i] = nn_f32_dot(rounder - power[i].value, x[i], log2_e);
-  EACH_POWER x[i] = splat(series[0]), power[i].bits <<= 23;
-  NN_UNROLL for (int k = 1; k < 6; k++) EACH_POWER x[i] = nn_f32_dot(splat(series[k]), x[i], r[i]);
-  EACH_POWER x[i] *= power[i].value;
+  x = nn_f32_max(x, splat(-88));
+  union { vector value; words bits; } power = {nn_f32_dot(rounder, x, log2_e)};
+  const vector r = nn_f32_dot(rounder - power.value, x, log2_e);
+  power.bits <<= 23;
+  return (split){power.value, r};
 }
 
-NN_INLINE vector exponential(vector x) {
-  exponentials(&x, 1);
-  return x;
+/* By Estrin's scheme, whose steps wait less for each other than Horner's. */
+NN_INLINE vector exponential(split x) {
+  const vector square = x.r * x.r, low = nn_f32_dot(splat(1), x.r, splat(6.9314700e-1f)),
+      middle = nn_f32_dot(splat(2.4022242e-1f), x.r, splat(5.5507336e-2f)),
+      high = nn_f32_dot(splat(9.6715129e-3f), x.r, splat(1.3264727e-3f));
+  return nn_f32_dot(low, square, nn_f32_dot(middle, square, high)) * x.power;
 }
 
 /* The keys from the first to the last that some of these queries see. One that sees none weighs
@@ -86,8 +84,8 @@ static void bound(float *scores, ptrdiff_t count, float cap) {
   for (ptrdiff_t i = 0; i < count; i++) scores[i] = cap * nn_tanh_f32(scores[i] / cap);
 }
 
-static void write_output(const context *c, float *restrict output, const float *sums,
-                         ptrdiff_t step, float total) {
+NN_INLINE void write_output(const context *c, float *restrict output, const float *sums,
+                            const int step, float total) {
   const nn_attention *const layer = c->layer;
   const float share = 1 / total;
   if (!c->length || (layer->zeroes_blind && total == 0) || (layer->zeroes_nan && total != total))

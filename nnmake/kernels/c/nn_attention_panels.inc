@@ -3,7 +3,7 @@
  * The scratch holds one block of scores, and then each panel's rows of PANEL floats: the largest
  * scores, the totals, a row for each feature of the queries, and one for each of the sums. */
 
-#define SMALL_TILE (NN_PIXELS - NN_PIXELS / 3)
+#define FEW_KEYS (48 / NN_VECTORS)
 
 /* y = x times `panel`, plus y times `kept` unless that is null. Where x has fewer rows than the
  * tile, its last one stands in for the rest. */
@@ -40,10 +40,11 @@ NN_INLINE void multiply(matrix x, ptrdiff_t rows, ptrdiff_t columns, const float
   for (ptrdiff_t row = 0, tile; row < rows; row += tile) {
     const matrix rest = {x.first + row * x.row_step, x.row_step, x.column_step};
     const ptrdiff_t left = rows - row;
-    if (left <= SMALL_TILE || (left > NN_PIXELS && left <= 2 * SMALL_TILE))
-      multiply_tile(rest, left, columns, panel, kept, y + row * PANEL, tile = SMALL_TILE, vectors);
-    else
-      multiply_tile(rest, left, columns, panel, kept, y + row * PANEL, tile = NN_PIXELS, vectors);
+    float *const to = y + row * PANEL;
+    /* Some tiles take a row less, since a last one of few rows would wait on its own sums. */
+    if (left % NN_PIXELS == 0 || left > (NN_PIXELS - 1) * (NN_PIXELS - 1))
+      multiply_tile(rest, NN_PIXELS, columns, panel, kept, to, tile = NN_PIXELS, vectors);
+    else multiply_tile(rest, left, columns, panel, kept, to, tile = NN_PIXELS - 1, vectors);
   }
 }
 
@@ -51,15 +52,23 @@ NN_INLINE vector load_mask(const float *mask, ptrdiff_t pitch, ptrdiff_t key, pt
   return pitch == 1 ? nn_f32_broadcast(mask + key) : nn_f32_load(mask + key * pitch + query);
 }
 
-/* Turns the scores of a few keys into weights, and adds these to the totals. */
-NN_INLINE void weigh_keys(float *scores, const vector *most, vector *total, const int keys,
+/* Turns the scores of a few keys into weights, and adds these to the totals. In a single loop, a
+ * CPU would not see past one key's chain of steps to the next. */
+NN_INLINE void weigh_keys(float *scores, ptrdiff_t keys, const vector *most, vector *total,
                           const int vectors) {
-  const int count = keys * vectors;
-  vector x[MOST_POWERS];
-#define SCORE(i) (scores + (i) / vectors * PANEL + (i) % vectors * NN_LANES)
-  EACH_POWER x[i] = nn_f32_load(SCORE(i)) - most[i % vectors];
-  exponentials(x, count);
-  EACH_POWER nn_f32_store(SCORE(i), x[i]), total[i % vectors] += x[i];
+  vector powers[FEW_KEYS][NN_VECTORS];
+  NN_ROLLED for (ptrdiff_t k = 0; k < keys; k++)
+    NN_UNROLL for (int v = 0; v < vectors; v++) {
+      float *const at = scores + k * PANEL + v * NN_LANES;
+      const split x = split_exponent(nn_f32_load(at) - most[v]);
+      nn_f32_store(at, x.r), powers[k][v] = x.power;
+    }
+  NN_ROLLED for (ptrdiff_t k = 0; k < keys; k++)
+    NN_UNROLL for (int v = 0; v < vectors; v++) {
+      float *const at = scores + k * PANEL + v * NN_LANES;
+      const vector weight = exponential((split){powers[k][v], nn_f32_load(at)});
+      nn_f32_store(at, weight), total[v] += weight;
+    }
 }
 
 /* Adds a block of keys to the panel that starts at `query`. */
@@ -89,16 +98,13 @@ NN_INLINE void weigh_block(const context *c, range block, ptrdiff_t query, float
       }
       most[v] = nn_f32_max(most[v], score);
     }
-  const int together = MOST_POWERS / vectors;
-  ptrdiff_t k = 0;
-  NN_ROLLED for (; k + together <= count; k += together)
-    weigh_keys(scores + k * PANEL, most, total, together, vectors);
-  NN_ROLLED for (; k < count; k++) weigh_keys(scores + k * PANEL, most, total, 1, vectors);
+  NN_ROLLED for (ptrdiff_t k = 0; k < count; k += FEW_KEYS)
+    weigh_keys(scores + k * PANEL, nn_min(FEW_KEYS, count - k), most, total, vectors);
 
   float kept[PANEL];
   NN_UNROLL for (int v = 0; v < vectors; v++) {
     const ptrdiff_t at = v * NN_LANES;
-    const vector factor = exponential(nn_f32_load(largest + at) - most[v]);
+    const vector factor = exponential(split_exponent(nn_f32_load(largest + at) - most[v]));
     nn_f32_store(kept + at, factor);
     nn_f32_store(largest + at, most[v]);
     nn_f32_store(totals + at, nn_f32_dot(total[v], nn_f32_load(totals + at), factor));
@@ -116,12 +122,22 @@ NN_NOINLINE void weigh_panel(const context *c, range block, ptrdiff_t query, ptr
   else weigh_block(c, block, query, scores, panel, 1);
 }
 
+/* Fills a vector's lanes with queries. Where there are too few, the last stands in for the rest. */
+NN_INLINE void transpose_queries(const nn_attention *layer, const float *queries, ptrdiff_t step,
+                                 ptrdiff_t count, float *features) {
+  const vector scale = splat(layer->scale);
+  NN_ROLLED for (ptrdiff_t f = 0; f < layer->depth; f++) {
+    float lanes[NN_LANES];
+    NN_UNROLL for (int i = 0; i < NN_LANES; i++) lanes[i] = queries[nn_min(i, count - 1) * step + f];
+    nn_f32_store(features + f * PANEL, nn_f32_load(lanes) * scale);
+  }
+}
+
 static void attend_in_panels(const context *c, ptrdiff_t count, const float *queries,
                              ptrdiff_t query_step, float *scratch, float *outputs,
                              ptrdiff_t output_step) {
   const nn_attention *const layer = c->layer;
   const ptrdiff_t rows = 2 + layer->depth + layer->width, depth = layer->depth;
-  const float scale = layer->scale;
   float *const panels = scratch + layer->block * PANEL;
   range seen[MOST_PANELS];
 
@@ -129,11 +145,11 @@ static void attend_in_panels(const context *c, ptrdiff_t count, const float *que
     float *const panel = panels + first * rows;
     const ptrdiff_t own = nn_min(PANEL, count - first);
     seen[first / PANEL] = visible(c, first, own);
-    for (ptrdiff_t i = 0; i < rows * PANEL; i += NN_LANES)
-      nn_f32_store(panel + i, splat(i < PANEL ? LOWEST : 0));
-    for (ptrdiff_t q = 0; q < own; q++)
-      for (ptrdiff_t f = 0; f < depth; f++)
-        panel[(2 + f) * PANEL + q] = queries[(first + q) * query_step + f] * scale;
+    for (ptrdiff_t i = 0; i < PANEL; i++) panel[i] = LOWEST, panel[PANEL + i] = 0;
+    for (ptrdiff_t i = (2 + depth) * PANEL; i < rows * PANEL; i++) panel[i] = 0;
+    for (ptrdiff_t q = 0; q < own; q += NN_LANES)
+      transpose_queries(layer, queries + (first + q) * query_step, query_step, own - q,
+                        panel + 2 * PANEL + q);
   }
   /* A block stays in the cache while all the panels go by. */
   for (ptrdiff_t key = 0; key < c->length; key += layer->block)

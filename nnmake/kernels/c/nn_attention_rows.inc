@@ -70,7 +70,7 @@ static void weigh_row(const context *c, range block, ptrdiff_t query, const floa
 
   vector total = splat(0);
   for (ptrdiff_t k = 0; k < ROW_BLOCK; k += NN_LANES) {
-    const vector weights = exponential(nn_f32_load(scores + k) - splat(most));
+    const vector weights = exponential(split_exponent(nn_f32_load(scores + k) - splat(most)));
     nn_f32_store(scores + k, weights);
     total += weights;
   }
