@@ -14,7 +14,7 @@ _Static_assert(NN_LANES == 1, "a vector header must be a fused one");
 #endif
 
 #define PANEL (NN_LANES * NN_VECTORS)
-#define MOST_PANELS (128 / PANEL)
+#define MOST_PANELS (512 / PANEL)
 #define LOWEST (-0x1.fffffep127f)
 /* No product lifts a score with such a bias to where it has any weight beside a greater bias. */
 #define HIDDEN (-1e38f)

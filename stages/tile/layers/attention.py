@@ -9,7 +9,7 @@ from nnmake.ir.expr import load
 from nnmake.ir.index import Index
 from nnmake.ir.packing import round_up
 from nnmake.ir.program import Argument, Kernel, Parameters, Ref
-from nnmake.ir.size import Size, largest, least
+from nnmake.ir.size import Size, largest, least, typical
 from nnmake.ir.sizes import varies
 from nnmake.kernels.sets import FUSED, KernelSet
 from nnmake.stages.tile.access import Access, Sink
@@ -29,8 +29,10 @@ ATTENTION = Kernel(
     "nn_attention.h",
     "nn_attention_f32.c",
 )
-MOST_QUERIES = 128
-"""What the kernel takes in one call."""
+MOST_QUERIES = 512
+"""What the kernel takes in one call. Each call fetches all the keys again."""
+FEW_QUERIES = 128
+"""So many take less scratch, and are enough where the cache keeps the keys."""
 KEYS_AT_ONCE, NARROW_KEYS_AT_ONCE, NARROW_PANEL = 48, 132, 16
 """The first-level cache holds the scores of more keys for a narrow panel of queries."""
 
@@ -76,7 +78,9 @@ def attention(writer: Writer, op: Attention, sink: Sink, *inputs: Access) -> Non
     is_by_query = any(x.strides[-2] for x in loaded)
     own = [axis for axis in range(len(batch)) if any(x.strides[axis] for x in loaded)]
     shared = [axis for axis in range(len(batch)) if axis not in own]
-    rows = _block_of_queries(writer, count, bool(shared) and not is_by_query)
+    head_bytes = typical(length) * (keys.layout.shape[-2] + values.layout.shape[-1]) * 4
+    is_long = head_bytes > writer.machine.l2 // 2 and not is_by_query
+    rows = _block_of_queries(writer, count, bool(shared) and not is_by_query, is_long)
     pitch = least(count, rows) if is_by_query else 1
     before, after = ([*own, -2], shared) if is_by_query else (own, [*shared, -2])
     with _loops(writer, whole, before, rows) as part:
@@ -90,12 +94,13 @@ def _ungrouped(x: Access) -> Access:
     return x.with_axes(*axes[:-2], (1, 0), *axes[-2:])
 
 
-def _block_of_queries(writer: Writer, count: int, has_other_loops: bool) -> int:
+def _block_of_queries(writer: Writer, count: int, has_other_loops: bool, is_long: bool) -> int:
     panel = writer.machine.kernels.panel
     if writer.machine.lean:
         return panel
     sharers = 1 if has_other_loops or varies(count) else writer.sharers
-    return min(MOST_QUERIES // panel * panel, round_up(-(-largest(count) // sharers), panel))
+    most = MOST_QUERIES if is_long else FEW_QUERIES
+    return min(most // panel * panel, round_up(-(-largest(count) // sharers), panel))
 
 
 @contextmanager

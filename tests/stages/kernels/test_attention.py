@@ -82,6 +82,8 @@ def case(scale):
             net.output(
                 f"{mask} {number}, {count} of {length}", attend(net, random, mask, count, length)
             )
+    q, k, v = (net.input(random.standard_normal(x, "f4")) for x in ((530, 8), (8, 600), (600, 250)))
+    net.output("keys beyond the cache", net("MatMul", net("Softmax", net("MatMul", q, k)), v))
     session = onnxruntime.InferenceSession(net.model.SerializeToString())
     return net, dict(zip(net.outputs, session.run(None, net.sample), strict=True))
 
