@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from nnmake.ir.expr import load
+from nnmake.ir.expr import load, result
 from nnmake.ir.index import Index, minimum
 from nnmake.ir.packing import round_up
 from nnmake.ir.primitives import sum_type
 from nnmake.ir.program import Argument, Kernel, Parameters, Ref
+from nnmake.ir.size import largest, typical
 from nnmake.kernels.sets import FUSED, MASKS, WIDE
 from nnmake.kernels.sources import c_suffix
 from nnmake.stages.tile.access import Access, Sink
@@ -97,7 +98,7 @@ class Direct(Method):
         fitting = max(self.machine.l1 // 2 // (self.panel * itemsize), depth)
         lengths = [fitting, max(fitting // 2, depth), 2 * fitting, 8 * fitting]
         if self.streams:
-            lengths.insert(0, max(self.machine.l2 // 8 // (self.panel * itemsize), fitting))
+            lengths.insert(0, max(self.machine.l2 // 4 // (self.panel * itemsize), fitting))
         default, *others = (min(length, self.length) for length in lengths)
         return knobs.pick("pass", default, others)
 
@@ -145,6 +146,11 @@ class Direct(Method):
         tall = l2 // 2 if self.streams else l2
         sizes = tall if weight_bytes > l2 // 2 else l2 // 4, *budgets
         default, *others = (rows_within(size, band, height, row_bytes) for size in sizes)
+        if self.streams and band.outputs == 1:
+            # A matrix's tiles are fastest when they are full, also in its last band.
+            tile, most = self.kernels.pixels, largest(height)
+            heights = range(round_up(default, tile), most, tile)
+            default = next((n for n in heights if not 0 < typical(height) % n < tile), most)
         return knobs.pick("rows", default, others)
 
     def steps(self, band: Band, run: int) -> dict[str, int | tuple[int, ...]]:
@@ -194,10 +200,10 @@ class Direct(Method):
             writer, filters, self.layer.sink, self.panel, depth, self.zero()
         )
         fused = self._epilogue(sink)
+        bare = None if fused else self._sums_in_place(sink)
         blocks = [block for block in self.blocks(fused) if block.total]
-        pitch = max(
-            round_up(min(b.size, self.panel) if b.epilogue else b.size, lanes) for b in blocks
-        )
+        sizes = (min(b.size, self.panel) if b.epilogue or bare else b.size for b in blocks)
+        pitch = round_up(max(sizes), lanes)
         rows = self.rows(knobs, band, width * pitch * 4, packed.weights.buffer.size)
         steps = self.steps(band, run)
         offsets = steps.pop("offsets")
@@ -236,7 +242,7 @@ class Direct(Method):
                         self.inputs_of(band, filled, seen, channel + at, taken),
                         weights.ref(),
                         starts.ref(),
-                        sums.part(3, at, pitch if epilogue else taken).ref(writes=True),
+                        sums.part(3, *(0, pitch) if epilogue or bare else (at, taken)).ref(True),
                         count,
                         width,
                         taken,
@@ -248,10 +254,14 @@ class Direct(Method):
                             residual=part(epilogue.residual).ref() if epilogue.residual else 0,
                             outputs=part(sink.output).ref(writes=True),
                         )
+                    elif bare:
+                        outputs = part(sink.output).part(3, at, taken).ref(writes=True)
+                        tile = tile._replace(epilogue=bare.parameters, outputs=outputs)
                     self.call(writer, tile)
                 if not epilogue:
                     own = sink.each(part)
-                    writer.compute(own.output, own.of(load(sums.part(3, 0, used))))
+                    raw = own.output if bare else sums.part(3, 0, used)
+                    writer.compute(own.output, own.of(load(raw)))
 
             for block in blocks:
                 with writer.channels(block.total, block.size) as (at, size):
@@ -260,6 +270,16 @@ class Direct(Method):
     def _epilogue(self, sink: Sink) -> FusedEpilogue | None:
         is_like_weights = (sink.output.dtype == "float32") == self.layer.is_float
         return fused_epilogue(sink) if self.can_fuse and is_like_weights else None
+
+    def _sums_in_place(self, sink: Sink) -> FusedEpilogue | None:
+        """An epilogue that only stores the sums, for a nest to finish where they lie. The kernel
+        fetches the output's lines while it multiplies, and a nest would wait for each."""
+        output = sink.output
+        is_cold = typical(output.layout.size) * output.itemsize > self.machine.l2
+        is_apart = all(x.buffer is not output.buffer for x in sink.epilogue.loads())
+        if not (is_cold and is_apart and self.channels % self.kernels.lanes == 0):
+            return None
+        return self._epilogue(Sink(output, result("float32"))) if self.layer.is_float else None
 
 
 class Depthwise(Direct):

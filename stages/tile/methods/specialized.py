@@ -1,5 +1,7 @@
 """Narrow convolutions, by a micro-kernel that is compiled for the layer's own shape."""
 
+import math
+
 import numpy as np
 
 from nnmake.ir import index
@@ -25,12 +27,14 @@ FEWEST_SUMS = 8
 SHORT_WINDOW, SMALL_TILE = 32, 10
 # A layer of fewer multiply-adds does not repay a tenth of a second in the C compiler.
 FEWEST_STEPS = 4000
+# Past LONG_TILE it gains a few percent, which only a layer of so many repays.
+FEWEST_LONG_STEPS = 250_000
 
 CONV_SPECIALIZED = Kernel(
     "nn_specialized_conv_{t}",
     (
         *("window", "epilogue", "band", "weights", "starts"),
-        *("rows", "width", "pixels", "channels", "scales", "residual", "outputs"),
+        *("rows", "width", "pixels", "channels", "ahead", "scales", "residual", "outputs"),
     ),
     "nn_specialized_conv_{t}.h",
     needs=(FUSED,),
@@ -55,13 +59,38 @@ class Specialized(Direct):
     def _vectors(self) -> int:
         return -(-self.channels // self.kernels.lanes)
 
+    @property
+    def _row(self) -> int:
+        """The pixels that a row of tiles may span."""
+        _, height, width, _ = self.layer.typical_output
+        return height * width if self.layer.op.window == Window() or width == 1 else width
+
+    @property
+    def _steps(self) -> int:
+        """The layer's multiply-adds of vectors."""
+        pixels = math.prod(self.layer.typical_output[:3])
+        return pixels * (self.length // self.depth) * self._vectors
+
+    @property
+    def _tile(self) -> int:
+        return self.length // self.depth * self.kernels.pixels * self.kernels.vectors
+
+    @property
+    def _is_long(self) -> bool:
+        """Whether it takes a long window in the shared kernel's manner, less its bookkeeping.
+        Only the shared one makes full use of a set's higher levels."""
+        is_large = self._tile > LONG_TILE and self._steps >= FEWEST_LONG_STEPS
+        is_wide = self._row >= (self.kernels.pixels - 1) ** 2 and self._vectors > 2
+        return is_large and is_wide and self.streams and not self.kernels.levels
+
     def applies(self) -> bool:
         panel = min(self._vectors * self.kernels.lanes, self.panel)
-        fits = self.length // self.depth * panel * 4 <= self.machine.l1
+        room = self.machine.l2 // 4 if self._is_long else self.machine.l1
+        fits = self.length // self.depth * panel * 4 <= room
         # A tile lies within a row, so rows that vary must be long enough for a good one.
         _, height, width, _ = self.layer.sink.output.layout.shape
-        is_long = not index.varies(height, width) or smallest(width) >= self._most_pixels(panel)
-        return fits and is_long and not self.layer.is_depthwise
+        is_wide = not index.varies(height, width) or smallest(width) >= self._most_pixels(panel)
+        return fits and is_wide and not self.layer.is_depthwise
 
     def _most_pixels(self, channels: int) -> int:
         registers = self.kernels.pixels * self.kernels.vectors
@@ -71,14 +100,11 @@ class Specialized(Direct):
         return min(registers // vectors, MOST_PIXELS)
 
     def cost(self) -> float:
-        batch, height, width, _ = self.layer.typical_output
-        words, vectors = self.length // self.depth, self._vectors
-        row = height * width if self.layer.op.window == Window() or width == 1 else width
-        tile = words * self.kernels.pixels * self.kernels.vectors
+        has_rival = self.panel == self.kernels.panel and not self._is_long
         return max(
-            min(vectors / 2, tile / LONG_TILE) if self.panel == self.kernels.panel else 0,
-            FEWEST_SUMS / (row * vectors),
-            FEWEST_STEPS / max(batch * height * width * words * vectors, 1),
+            min(self._vectors / 2, self._tile / LONG_TILE) if has_rival else 0,
+            FEWEST_SUMS / (self._row * self._vectors),
+            FEWEST_STEPS / max(self._steps, 1),
         )
 
     def pass_length(self, knobs: Knobs) -> int:
@@ -111,12 +137,20 @@ class Specialized(Direct):
         is_one_row = not dict(tile.window.fields)["width"]
         rows, width = (1, tile.rows * tile.width) if is_one_row else (tile.rows, tile.width)
         sizes = {"rows": rows, "width": width, "pixels": self._pixels(tile.channels, width)}
+        sizes["ahead"] = self._ahead(tile.channels, rows * width, sizes["pixels"])
         arguments = tile.arguments(CONV_SPECIALIZED, **sizes, outputs=tile.outputs or tile.sums)
         writer.call(CONV_SPECIALIZED.of(t=self.suffix), *arguments)
+
+    def _ahead(self, channels: Index, total: Index, pixels: Index) -> int:
+        """The bytes of weights that each word fetches, for a call to fetch a whole panel."""
+        assert isinstance(channels, int) and isinstance(pixels, int)
+        return -(-channels * 4 * pixels // max(index.largest(total), 1)) if self._is_long else 0
 
     def _pixels(self, channels: Index, width: Index) -> int:
         """As many as the registers hold, or fewer if the last tile of a row then repeats less."""
         assert isinstance(channels, int)
+        if self._is_long:
+            return self._most_pixels(channels)
         most = min(self._most_pixels(channels), -index.largest(0 - width))
         if index.varies(width):
             return max(most, 1)
