@@ -15,6 +15,10 @@ MASKS = "masks"
 """Stores of part of a vector."""
 PAIRS = "pairs"
 """Integer inputs are multiplied as pairs of 16 bits, for want of a dot product of bytes."""
+NEIGHBOURS = "neighbours"
+"""A depthwise layer's integers are multiplied for two pixels at once: `NN_NEIGHBOURS` is 2."""
+UNSIGNED = "unsigned"
+"""Its multiplies take unsigned bytes, or widen them in fewer steps than signed ones."""
 SATURATING = "saturating"
 """x86's multiply of bytes, which saturates the sum of two products."""
 WIDENING = "widening"
@@ -66,7 +70,8 @@ class KernelSet:
 
 def _x86(name: str, family: str, features: tuple[str, ...], has_dot_product: bool) -> KernelSet:
     lanes, vectors = (16, 4) if family == "avx512" else (8, 2)
-    traits = {"avx512": (FUSED, MASKS, WIDE), "avx2": (FUSED, SPARSE), "x86": (FUSED,)}[family]
+    own = {"avx512": (MASKS, WIDE), "avx2": (SPARSE,), "x86": ()}[family]
+    traits = FUSED, NEIGHBOURS, UNSIGNED, *own
     depth, dot_input, more = (
         (4, "uint8", ()) if has_dot_product else (2, "int16", (PAIRS, SATURATING))
     )
@@ -113,7 +118,8 @@ KERNEL_SETS = {
         _neon_without_dot("neon_v8", "aarch64", 6, 4),
         _neon_without_dot("neon_v7", "armv7-a", 4, 2),
         KernelSet(
-            "wasm", "wasm", ("wasm32",), ("simd128",), 4, 4, 2, 2, "int16", "int32", (FUSED, PAIRS)
+            *("wasm", "wasm", ("wasm32",), ("simd128",), 4, 4, 2, 2, "int16", "int32"),
+            (FUSED, PAIRS, NEIGHBOURS),
         ),
         KernelSet("rvv", "rvv", ("riscv64",), ("v",), 8, 4, 2, 1, "int8", "int8"),
         _small_core("helium", ("armv8.1-m",), ("mve",), 16),

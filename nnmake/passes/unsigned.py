@@ -1,4 +1,4 @@
-"""Stores int8 activations as uint8, for CPUs whose dot product takes no other.
+"""Stores int8 activations as uint8, for CPUs whose instructions favour that.
 
 Each layer then reads its input where it lies. No value that the model computes changes.
 """
@@ -85,8 +85,8 @@ def _shifted(value: Expr) -> Expr:
     return (value.cast("int16") + -BIAS).cast("int8")
 
 
-def _unshifted(value: Expr) -> Expr | None:
-    """What `_shifted` made it of, if it did."""
+def unshifted(value: Expr) -> Expr | None:
+    """The bytes that this pass has moved into the other type, if that is what `value` is."""
     inner = value
     for op in ("cast", "add", "cast"):
         if inner.op != op:
@@ -101,10 +101,10 @@ def _absorbed(expr: Expr) -> Expr | None:
     def moved(op: str, value: Expr, scale: Expr, zero: Expr) -> Expr | None:
         return call(op, value, scale, _shifted(zero)) if zero.op == "literal" else None
 
-    if expr.op == "dequantize" and (source := _unshifted(expr.args[0])):
+    if expr.op == "dequantize" and (source := unshifted(expr.args[0])):
         return moved("dequantize", source, *expr.args[1:])
-    if source := _unshifted(expr):
+    if source := unshifted(expr):
         if source.op in ("max", "min"):
             return call(source.op, *(_shifted(x).rewrite(_absorbed) for x in source.args))
-        return moved("quantize", *source.args) if source.op == "quantize" else _unshifted(source)
+        return moved("quantize", *source.args) if source.op == "quantize" else unshifted(source)
     return None

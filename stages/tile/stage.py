@@ -4,7 +4,7 @@ from nnmake.ir import files, hazards
 from nnmake.ir.graph import Graph
 from nnmake.ir.program import Kernel, Step, calls
 from nnmake.job import Cell, Job, Report, Table
-from nnmake.kernels.sets import kernels_for
+from nnmake.kernels.sets import UNSIGNED, kernels_for
 from nnmake.passes import Pass, run_passes
 from nnmake.passes.attention import fuse_attention
 from nnmake.passes.quotients import with_fewer_divisions
@@ -27,7 +27,6 @@ def tile(job: Job) -> Report:
         cache["l1"],
         cache["l2"],
         threads=target["threads"],
-        has_fpu=target["fpu"],
         choices=choices,
     )
     caller_io = job.settings["allocate"]["io"] == "caller"
@@ -36,7 +35,7 @@ def tile(job: Job) -> Report:
         "allow winograd": (allow_winograd, machine.fuses and job.settings["tile"]["winograd"]),
         "multiply by reciprocals": (with_fewer_divisions, True),
         "fuse attention": (fuse_attention, has_attention(machine.kernels)),
-        "store unsigned": (unsigned.rewrite, machine.kernels.dot_input == "uint8"),
+        "store unsigned": (unsigned.rewrite, machine.kernels.has(UNSIGNED)),
         "read taps in place": (read_taps_in_place, True),
     }
     passes = [

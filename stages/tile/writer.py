@@ -46,7 +46,6 @@ class Machine:
     threads: int = 1
     bands: int = 1
     """Layers that go through their rows in equally many bands hand few rows on between them."""
-    has_fpu: bool = True
     choices: Choices = field(default_factory=Choices)
 
     @property

@@ -25,9 +25,6 @@ NN_INLINE nn_outputs outputs_from(ptrdiff_t channel, ptrdiff_t channels,
   NN_UNROLL for (int v = 0; v < vectors; v++)
 #define LANES (v == vectors - 1 ? last_lanes : NN_LANES)
 #define EPILOGUE apply_epilogue
-#ifndef AS_FLOATS
-#define AS_FLOATS nn_f32_from_integers
-#endif
 
 #define LINE_FLOATS 16 /* in a line of the cache */
 
@@ -49,14 +46,14 @@ NN_INLINE void expect_outputs(const nn_outputs *outputs, ptrdiff_t first_pixel, 
                  vectors);
 }
 
-NN_INLINE void apply_epilogue(const nn_outputs *outputs, OP(vector) sums[][NN_VECTORS],
-                              ptrdiff_t first_pixel, const int pixels, const int vectors) {
+NN_INLINE void apply_in_floats(const nn_outputs *outputs, OP(vector) sums[][NN_VECTORS],
+                               ptrdiff_t first_pixel, const int pixels, const int vectors) {
   const nn_epilogue *const epilogue = outputs->epilogue;
   const int last_lanes = outputs->last_lanes;
   nn_f32_vector y[EPILOGUE_PIXELS][NN_VECTORS];
 #if QUANTIZED
   EACH_SUM y[p][v] =
-      AS_FLOATS(sums[p][v]) * nn_f32_load_some(outputs->scales + v * NN_LANES, LANES);
+      nn_f32_from_integers(sums[p][v]) * nn_f32_load_some(outputs->scales + v * NN_LANES, LANES);
   if (epilogue->shifts)
     EACH_SUM y[p][v] += nn_f32_load_some(outputs->scales + epilogue->shifts + v * NN_LANES, LANES);
 #else
@@ -81,23 +78,60 @@ NN_INLINE void apply_epilogue(const nn_outputs *outputs, OP(vector) sums[][NN_VE
     EACH_SUM y[p][v] = nn_f32_max(y[p][v], nn_f32_broadcast(&epilogue->low));
   if (epilogue->clamps & NN_CLAMP_HIGH)
     EACH_SUM y[p][v] = nn_f32_min(y[p][v], nn_f32_broadcast(&epilogue->high));
+#if QUANTIZED
+  EACH_SUM sums[p][v] = nn_i32_nearest(y[p][v]);
+#else
+  EACH_SUM sums[p][v] = y[p][v];
+#endif
+}
 
+#if QUANTIZED
+typedef int32_t nn_i32_lanes __attribute__((vector_size(sizeof(nn_i8_vector))));
+
+/* The two operations differ in terms that a mask leaves out. */
+NN_INLINE void apply_in_integers(const nn_outputs *outputs, nn_i8_vector sums[][NN_VECTORS],
+                                 const int pixels, const int vectors) {
+  const nn_epilogue *const epilogue = outputs->epilogue;
+  const int32_t last_lanes = outputs->last_lanes, rescales = -(epilogue->fixed == NN_RESCALE);
+  EACH_SUM {
+    const float *const words = outputs->scales + v * NN_LANES;
+    const nn_i8_vector scale = (nn_i8_vector)nn_f32_load_some(words, LANES);
+    const nn_i32_lanes shift = (nn_i32_lanes)nn_f32_load_some(words + epilogue->shifts, LANES);
+    nn_i32_lanes y = (nn_i32_lanes)nn_i32_high_words(sums[p][v], scale, rescales & 0x80000000u);
+    y += (nn_i32_lanes)sums[p][v] & rescales;
+    sums[p][v] = (nn_i8_vector)((((y + (y >> 31 & rescales)) >> shift) + 1) >> 1);
+  }
+  if (epilogue->clamps) EACH_SUM {
+    nn_i32_lanes y = (nn_i32_lanes)sums[p][v];
+    y ^= (y ^ epilogue->lowest) & (y < epilogue->lowest);
+    sums[p][v] = (nn_i8_vector)(y ^ ((y ^ epilogue->highest) & (y > epilogue->highest)));
+  }
+}
+#endif
+
+NN_INLINE void apply_epilogue(const nn_outputs *outputs, OP(vector) sums[][NN_VECTORS],
+                              ptrdiff_t first_pixel, const int pixels, const int vectors) {
+  const nn_epilogue *const epilogue = outputs->epilogue;
   const ptrdiff_t pitch = epilogue->pitch;
+  const int last_lanes = outputs->last_lanes;
   output *const to = outputs->values + first_pixel * pitch;
 #if QUANTIZED
+  if (epilogue->fixed) apply_in_integers(outputs, sums, pixels, vectors);
+  else apply_in_floats(outputs, sums, first_pixel, pixels, vectors);
   const int zero_point = epilogue->zero_point, flip = epilogue->flip;
   const int together = 4 / vectors, count = (vectors - 1) * NN_LANES + last_lanes;
   NN_UNROLL for (int first = 0; first < pixels; first += together) {
-    nn_f32_vector four[4]; /* Where there are fewer, the last stands in for the rest. */
+    nn_i8_vector four[4]; /* Where there are fewer, the last stands in for the rest. */
     NN_UNROLL for (int i = 0; i < 4; i++) {
       const int at = nn_min(i, nn_min(together, pixels - first) * vectors - 1);
-      four[i] = y[first + at / vectors][at % vectors];
+      four[i] = sums[first + at / vectors][at % vectors];
     }
     const nn_bytes bytes = nn_bytes_of(four, zero_point, flip);
     NN_UNROLL for (int p = first; p < nn_min(first + together, pixels); p++)
       nn_bytes_store(to + p * pitch, bytes, (p - first) * vectors, vectors, count);
   }
 #else
-  EACH_SUM nn_f32_store_some(to + p * pitch + v * NN_LANES, y[p][v], LANES);
+  apply_in_floats(outputs, sums, first_pixel, pixels, vectors);
+  EACH_SUM nn_f32_store_some(to + p * pitch + v * NN_LANES, sums[p][v], LANES);
 #endif
 }

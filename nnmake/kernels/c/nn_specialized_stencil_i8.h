@@ -1,16 +1,14 @@
-/* Bytes are multiplied as floats, which is exact: no sum of so few products reaches 2^24. */
 #include "nn_stencil.h"
-#include "nn_partial.h"
+#include "nn_vector.h"
 
 typedef int8_t output;
+typedef int32_t sum;
+typedef int16_t tap;
 #define QUANTIZED 1
-#define OP(name) nn_f32_##name
-#define AS_FLOATS(sums) (sums)
+#define OP(name) nn_i8_##name
+#define NEIGHBOURS NN_NEIGHBOURS
+#define load_pixels(shape, pixels) \
+  nn_i8_neighbours(pixels, (shape)->flip ^ 128, (shape)->zero_point + ((shape)->flip ^ 128))
 #define nn_specialized_stencil_i8 specialized_stencil
-
-NN_INLINE nn_f32_vector load_pixel(const nn_stencil *shape, const int8_t *p) {
-  const float zero = (float)(shape->zero_point - shape->flip);
-  return nn_f32_load_bytes(p, NN_LANES, shape->flip) - nn_f32_broadcast(&zero);
-}
 
 #include "nn_specialized_stencil.inc"

@@ -5,15 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnmake.ir.expr import Expr, literal
+from nnmake.ir.fixed import HIGHEST, LOWEST
 from nnmake.ir.layout import Array
 from nnmake.ir.program import Parameters
 from nnmake.ir.size import greatest
+from nnmake.passes.unsigned import unshifted
 from nnmake.stages.tile.access import Access, Sink
 from nnmake.stages.tile.layers.weights import channel_constant
 
 # Up to this scale, shift and scale of a residual, no sum leaves the range in which vector units
 # convert to integers.
 LARGEST = (0.25, 2**24, 2**20)
+FIXED = {"requantize": 1, "rescale": 2}
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,54 @@ class FusedEpilogue:
     scales: Array | None = None
     """For bytes, a row of scales, one of shifts, and with a residual one of its scales."""
 
+    @property
+    def is_fixed_point(self) -> bool:
+        return "fixed" in dict(self.parameters.fields)
+
 
 def fused_epilogue(sink: Sink) -> FusedEpilogue | None:
     """None where the epilogue, or the way in which its tensors lie, needs a nest."""
+    return _in_floats(sink) or _in_integers(sink)
+
+
+def _in_integers(sink: Sink) -> FusedEpilogue | None:
+    """That of a target without an fpu, or of a TFLite file."""
+    value, pitch = unshifted(sink.epilogue) or sink.epilogue, pixel_pitch(sink.output)
+    if not (pitch and value.op == "cast" and value.dtype in ("int8", "uint8")):
+        return None
+    limits, (value, zero, low, high) = np.iinfo(value.dtype), _moved_and_bounded(value.args[0])
+    is_saturated = limits.min <= low and high <= limits.max and limits.min <= zero <= limits.max
+    if not (is_saturated and value.op in FIXED and value.args[0].op == "result"):
+        return None
+    rows = [row for x in value.args[1:] if (row := channel_constant(x, sink)) is not None]
+    if len(rows) < 2:
+        return None
+    fields = {
+        "pitch": pitch,
+        "shifts": len(rows[0]),
+        "clamps": int((low, high) != (limits.min, limits.max)),
+        "zero_point": zero - 128 * (limits.min == 0),
+        "flip": 128 * (sink.output.dtype == "uint8"),
+        "fixed": FIXED[value.op],
+        "lowest": low - zero,
+        "highest": high - zero,
+    }
+    return FusedEpilogue(Parameters("nn_epilogue", tuple(fields.items())), None, np.array(rows))
+
+
+def _moved_and_bounded(value: Expr) -> tuple[Expr, int, int, int]:
+    """An integer as `clamp(x + offset, low, high)`, and those four."""
+    is_step = value.op in ("add", "max", "min") and value.args[1].op == "literal"
+    if not is_step or abs(number := int(value.args[1].value)) > 2**16:
+        return value, 0, LOWEST, HIGHEST
+    x, offset, low, high = _moved_and_bounded(value.args[0])
+    if value.op == "add":
+        return x, offset + number, low + number, high + number
+    bound = max if value.op == "max" else min
+    return x, offset, bound(low, number), bound(high, number)
+
+
+def _in_floats(sink: Sink) -> FusedEpilogue | None:
     value, dtype = sink.epilogue, sink.output.dtype
     flip = 128 * (dtype == "uint8")
     fields: dict[str, int | float] = {"pitch": pixel_pitch(sink.output), "clamps": 0}

@@ -6,11 +6,12 @@ import numpy as np
 
 from nnmake.ir.expr import load
 from nnmake.ir.index import minimum, varies
+from nnmake.ir.layout import Array
 from nnmake.ir.primitives import sum_type
 from nnmake.ir.program import Kernel, Parameters
 from nnmake.ir.size import typical
 from nnmake.ir.tensor import Tensor
-from nnmake.kernels.sets import FUSED
+from nnmake.kernels.sets import FUSED, NEIGHBOURS
 from nnmake.kernels.sources import c_suffix
 from nnmake.stages.tile.access import Access
 from nnmake.stages.tile.band import even_blocks
@@ -19,7 +20,7 @@ from nnmake.stages.tile.layers.weights import constant_access, constant_of, take
 from nnmake.stages.tile.methods.epilogue import fused_epilogue
 from nnmake.stages.tile.methods.method import Method
 from nnmake.stages.tile.methods.specialized import FEWEST_STEPS
-from nnmake.stages.tile.methods.stencil import LOW_BIAS, STACKED_ROWS
+from nnmake.stages.tile.methods.stencil import STACKED_ROWS, Stencil
 from nnmake.stages.tile.writer import Writer
 
 MOST_SIZE = 9
@@ -29,7 +30,7 @@ BUSY_PIXELS = 8
 STENCIL_SPECIALIZED = Kernel(
     "nn_specialized_stencil_{t}",
     (
-        *("shape", "epilogue", "input", "packed", "scales", "residual", "outputs"),
+        *("shape", "epilogue", "input", "weights", "starts", "scales", "residual", "outputs"),
         *("top", "height", "rows", "pixels", "last_pixels"),
     ),
     "nn_specialized_stencil_{t}.h",
@@ -46,7 +47,6 @@ class SpecializedStencil(Method):
         size, stride = window.size[0], window.stride[0]
         return (
             self.layer.is_depthwise
-            and (self.layer.is_float or self.machine.has_fpu)
             and constant_of(self.layer.filters) is not None
             and (1 < size <= MOST_SIZE and stride <= 2)
             and (window.size, window.stride, window.dilation)
@@ -60,18 +60,33 @@ class SpecializedStencil(Method):
 
     def cost(self) -> float:
         size = self.layer.op.window.size[0]
-        if self.layer.is_int8 and self.kernels.depth == STACKED_ROWS and size in (3, 5):
-            epilogue = fused_epilogue(take_bias(self.layer.sink, "int32")[1])
-            if epilogue and not epilogue.residual:
-                return math.inf  # The shared stencil takes four rows in one dot product.
+        has_dot_product = self.layer.is_int8 and self.kernels.depth == STACKED_ROWS
+        if has_dot_product and Stencil(self.layer).applies():
+            return math.inf  # The shared stencil takes four rows in one.
         steps = math.prod(self.layer.typical_output) * size * size / self.kernels.lanes
         return FEWEST_STEPS / max(steps, 1)
+
+    @property
+    def _neighbours(self) -> int:
+        """The pixels that one multiply takes."""
+        return 2 if self.layer.is_int8 and self.kernels.has(NEIGHBOURS) else 1
+
+    def _packed(self, weights: Array) -> Array:
+        """From (channel, row, column). The last vector of channels overlaps the one before."""
+        channels, lanes, more = len(weights), self.kernels.lanes, self._neighbours - 1
+        padded = np.pad(weights, ((0, 0), (0, 0), (more, more)))
+        words = np.lib.stride_tricks.sliding_window_view(padded, self._neighbours, 2)
+        firsts = np.minimum(np.arange(0, channels, lanes), channels - lanes)
+        by_vector = words[firsts[:, None] + np.arange(lanes)].transpose(0, 2, 3, 1, 4)
+        return by_vector.astype("float32" if self.layer.is_float else "int16", "C")
 
     def _tiles(self) -> tuple[int, int] | None:
         """The pixels of a row's tiles and of its last. Only that and the first may meet padding."""
         window, width = self.layer.op.window, self.layer.x.layout.shape[2]
         outputs, size = self.layer.sink.output.layout.shape[2], window.size[1]
-        most = max(min(self.kernels.pixels * self.kernels.vectors + 3 - size, 12), BUSY_PIXELS)
+        # The registers that a row's weights leave. Pairs take four more to be made and multiplied.
+        spare = self.kernels.pixels * self.kernels.vectors + 3 - size - 4 * (self._neighbours - 1)
+        most = max(min(spare, 12), BUSY_PIXELS)
         if varies(width):
             return BUSY_PIXELS, 0
         if outputs <= most:
@@ -92,7 +107,7 @@ class SpecializedStencil(Method):
         return min(found, key=time, default=None)
 
     def write(self, writer: Writer, knobs: Knobs) -> None:
-        op, x, lanes, tiles = self.layer.op, self.layer.x, self.kernels.lanes, self._tiles()
+        op, x, tiles = self.layer.op, self.layer.x, self._tiles()
         window, weights = op.window, values_of(self.layer.filters)
         assert weights is not None and tiles
         bias, sink = take_bias(self.layer.sink, sum_type(x.dtype))
@@ -100,17 +115,10 @@ class SpecializedStencil(Method):
         _, input_rows, width, _ = x.layout.shape
         is_like_input = (sink.output.dtype == "float32") == self.layer.is_float
         epilogue = fused_epilogue(sink) if is_like_input else None
-        if self.layer.is_int8 and not epilogue:  # A float may have too few bits for the bias.
-            bias, sink = 0, self.layer.sink
 
         biases = np.broadcast_to(bias.array.ravel() if isinstance(bias, Tensor) else bias, channels)
-        starts = (
-            [biases] if self.layer.is_float else [biases % LOW_BIAS, biases - biases % LOW_BIAS]
-        )
-        table = np.vstack([weights.reshape(channels, -1).T, *starts]).astype(np.float32)
-        firsts = np.minimum(np.arange(0, channels, lanes), channels - lanes)
-        by_vector = table[:, firsts[:, None] + np.arange(lanes)].swapaxes(0, 1)
-        packed, scales = constant_access(writer, "weights", by_vector), None
+        starts = constant_access(writer, "starts", biases.astype(sum_type(x.dtype)))
+        packed, scales = constant_access(writer, "weights", self._packed(weights[..., 0])), None
         if epilogue and epilogue.scales is not None:
             scales = constant_access(writer, "scales", epilogue.scales)
 
@@ -121,7 +129,8 @@ class SpecializedStencil(Method):
             budget = min(8 * budget, writer.machine.l2 // 2)
         default = even_blocks(height, budget // (max(typical(outputs), 1) * channels * 4))
         rows = knobs.pick("rows", default, (even_blocks(height, n) for n in (1, 2, 4, 8, 16)))
-        sums = None if epilogue else writer.scratch("sums", "float32", (1, rows, outputs, channels))
+        extents = 1, rows, outputs, channels
+        sums = None if epilogue else writer.scratch("sums", starts.dtype, extents)
         shape = {
             "size": window.size[0],
             "stride": window.stride[0],
@@ -151,10 +160,11 @@ class SpecializedStencil(Method):
                 epilogue.parameters if epilogue else 0,
                 x.part(0, image, 1).part(1, start, given).ref(),
                 packed.ref(),
+                starts.ref(),
                 scales.ref() if scales else 0,
                 part(epilogue.residual).ref() if epilogue and epilogue.residual else 0,
                 target.ref(writes=True),
                 *(minimum(window.start(0, row), 0), given, count, *tiles),
             )
             if sums:
-                writer.compute(tile.output, tile.of(load(target).cast(sum_type(x.dtype))))
+                writer.compute(tile.output, tile.of(load(target)))

@@ -40,8 +40,8 @@ class Stencil(Method):
     def _split(self) -> tuple[Tensor | float, Sink, FusedEpilogue | None]:
         """The bias, the sink without it, and the rest of the epilogue if the kernel applies it."""
         bias, sink = take_bias(self.layer.sink, sum_type(self.layer.x.dtype))
-        epilogue = fused_epilogue(sink)
-        is_direct = epilogue and not epilogue.residual and sink.output.dtype == self.layer.x.dtype
+        epilogue = fused_epilogue(sink) if sink.output.dtype == self.layer.x.dtype else None
+        is_direct = epilogue and not (epilogue.residual or epilogue.is_fixed_point)
         return bias, sink, epilogue if is_direct else None
 
     def applies(self) -> bool:

@@ -12,8 +12,9 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from nnmake.kernels.sets import FUSED, KERNEL_SETS
 from tests.stages.kernels.layers import Layer, layers, model_of
-from tests.stages.kernels.nets import TARGETS, can_run
+from tests.stages.kernels.nets import TARGETS, can_run, runnable
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
@@ -50,6 +51,14 @@ LARGE = [
 
 LARGE += [
     Layer(n, 40, (7, 2), dtype="int8", peak=peak) for n, peak in ((96, 127), (192, 40), (2400, 1))
+]
+LARGE += [
+    # Long windows in a specialized kernel, whose rows end in smaller tiles.
+    Layer(96, 64, (19, 19), ending="residual"),
+    Layer(1600, 40, (86, 1), ending="sigmoid"),
+    # An output that outgrows the cache, and holds its own sums.
+    Layer(4, 80, (60, 61), ending="sigmoid"),
+    Layer(17, 17, (9, 40), (4, 4), pads=(1, 3, 2, 0), groups=17, dtype="uint8"),
 ]
 
 
@@ -136,6 +145,26 @@ def test_a_kernel_set_computes_every_layer(case, project, portable, name):
     if not can_run(name):
         pytest.skip(f"the {name} kernels compile, but neither this CPU nor QEMU runs them")
     check(case, outputs_of(workspace), portable)
+
+
+@pytest.mark.parametrize("name", [x for x in TARGETS if KERNEL_SETS[x].has(FUSED)])
+def test_without_an_fpu_a_kernel_rounds_in_its_registers(workspace, name):
+    chosen = [
+        Layer(64, 48, (5, 7), ending="clip", dtype="int8"),
+        Layer(3, 32, (20, 21), (3, 3), (2, 2), ending="relu", dtype="uint8"),
+        Layer(24, 24, (17, 19), (3, 3), pads=SAME, groups=24, dtype="int8"),
+    ]
+    model, sample = model_of(chosen)
+    np.savez(workspace.root / "sample.npz", **sample)
+
+    def outputs(target):
+        run = {"inputs": "../sample.npz", "repeat": 1}
+        workspace.project(model=model, target=target | {"fpu": False}, run=run)
+        return outputs_of(workspace)
+
+    ours = outputs(runnable(name))
+    assert "requantize(" not in (workspace.folder("tile") / "program.txt").read_text()
+    np.testing.assert_equal(ours, outputs(TARGETS["portable"]))
 
 
 def call_library(folder, manifest, flags, sample, scratch):

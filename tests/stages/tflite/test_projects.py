@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from nnmake.kernels.sets import FUSED, KERNEL_SETS
 from nnmake.runtime import Model
 from nnmake.stages.reference.interpreter import open_micro
 from nnmake.tflite.file import TfliteFile
+from tests.stages.kernels.nets import TARGETS, runnable
 from tests.stages.run.networks import needs
 from tests.stages.tflite.cases import CASES, I8, I16, Maker, model_of
 from tests.stages.tflite.files import Sub, T, op, write
@@ -70,6 +72,26 @@ def test_each_microcontroller_gives_the_bits(workspace, target):
     workspace.doit()
     assert is_exact(result := workspace.results()[0])
     assert 0 < result["stack_used_bytes"] <= result["stack_bytes"]
+
+
+@pytest.mark.parametrize("name", [x for x in TARGETS if KERNEL_SETS[x].has(FUSED)])
+def test_a_kernel_that_rescales_in_its_registers_gives_the_bits(workspace, name):
+    m, steps = Maker(I8, 0), []
+    layers = [(64, 48, 1, 1), (3, 32, 3, 2), (24, 0, 3, 1), (32, 0, 5, 2)]
+    for activation, (inputs, outputs, size, stride) in enumerate(layers):
+        x = m.x(1, 16, 18, inputs)
+        y = m.x(1, 16 // stride, 18 // stride, outputs or inputs, span=24)
+        w = m.weights(outputs or 1, size, size, inputs, axis=0 if outputs else 3)
+        kind = ("CONV_2D", "Conv2D") if outputs else ("DEPTHWISE_CONV_2D", "DepthwiseConv2D")
+        fields = {"strideH": stride, "strideW": stride, "fusedActivationFunction": activation}
+        fields |= {} if outputs else {"depthMultiplier": 1}
+        steps.append(op(kind[0], [x, w, m.bias(y.shape[3], x, w)], y, kind[1], **fields))
+    results = [step.outputs[0] for step in steps]
+    model = write(workspace.root / "net.tflite", Sub(steps, outputs=results))
+    workspace.project(model=model, target=runnable(name), run={"repeat": 1})
+    assert "TFLite Micro on" in workspace.doit().stdout
+    assert is_exact(workspace.results()[0])
+    assert "rescale(" not in (workspace.folder("tile") / "program.txt").read_text()
 
 
 @pytest.mark.parametrize("fpu", [True, False])

@@ -76,17 +76,39 @@ NN_INLINE __m256 nn_f32_load_bytes(const void *p, int flip) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
 }
 
+#define NN_NEIGHBOURS 2
+NN_INLINE __m256i nn_i8_neighbours(const void *const pixels[2], int flip, int zero) {
+  __m256i both[2];
+  NN_UNROLL for (int i = 0; i < 2; i++) {
+    both[i] = _mm256_broadcastq_epi64(_mm_loadl_epi64(pixels[i]));
+    __asm__("" : "+x"(both[i])); /* Here and below, clang would choose more shuffles. */
+  }
+  __m256i bytes = _mm256_blend_epi32(both[0], both[1], 0xcc) ^ _mm256_set1_epi8((char)flip);
+  __asm__("" : "+x"(bytes));
+  const __m256i own = _mm256_setr_epi16(0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15);
+  bytes = _mm256_shuffle_epi8(bytes, own | _mm256_set1_epi16(INT16_MIN));
+  return _mm256_sub_epi16(bytes, _mm256_set1_epi16((short)zero));
+}
+
+#define nn_i32_nearest _mm256_cvtps_epi32
+NN_INLINE __m256i nn_i32_high_words(__m256i a, __m256i b, int64_t more) {
+  const __m256i even = _mm256_mul_epi32(a, b) + _mm256_set1_epi64x(more),
+      odd = _mm256_mul_epi32(_mm256_srli_epi64(a, 32), _mm256_srli_epi64(b, 32)) +
+          _mm256_set1_epi64x(more);
+  return _mm256_blend_epi32(_mm256_srli_epi64(even, 32), odd, 0xaa);
+}
+
 typedef __m256i nn_bytes;
-NN_INLINE __m256i nn_bytes_of(const __m256 x[4], int zero_point, int flip) {
+NN_INLINE __m256i nn_bytes_of(const __m256i x[4], int zero_point, int flip) {
   __m256i words[2];
   NN_UNROLL for (int i = 0; i < 2; i++) {
-    words[i] = _mm256_packs_epi32(_mm256_cvtps_epi32(x[2 * i]), _mm256_cvtps_epi32(x[2 * i + 1]));
-    words[i] = _mm256_adds_epi16(words[i], _mm256_set1_epi16((short)zero_point));
+    words[i] = _mm256_packs_epi32(x[2 * i], x[2 * i + 1]);
+    words[i] = _mm256_adds_epi16(words[i], _mm256_set1_epi16((short)(zero_point + 128)));
   }
   /* Packing works within each half of a register, and so transposes its words. */
   const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-  return _mm256_permutevar8x32_epi32(_mm256_packs_epi16(words[0], words[1]), order) ^
-      _mm256_set1_epi8((char)flip);
+  return _mm256_permutevar8x32_epi32(_mm256_packus_epi16(words[0], words[1]), order) ^
+      _mm256_set1_epi8((char)(flip ^ 128));
 }
 
 #if NN_DEPTH == 4

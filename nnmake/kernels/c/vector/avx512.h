@@ -72,11 +72,19 @@ NN_INLINE void nn_f32_store_bytes(void *p, __m512 x, int lanes, int zero_point, 
                        _mm512_cvtsepi32_epi8(steps) ^ _mm_set1_epi8((char)flip));
 }
 
+#define nn_i32_nearest _mm512_cvtps_epi32
+NN_INLINE __m512i nn_i32_high_words(__m512i a, __m512i b, int64_t more) {
+  const __m512i even = _mm512_mul_epi32(a, b) + _mm512_set1_epi64(more),
+      odd = _mm512_mul_epi32(_mm512_srli_epi64(a, 32), _mm512_srli_epi64(b, 32)) +
+          _mm512_set1_epi64(more);
+  return _mm512_mask_blend_epi32(0xaaaa, _mm512_srli_epi64(even, 32), odd);
+}
+
 typedef __m512i nn_bytes;
-NN_INLINE __m512i nn_bytes_of(const __m512 x[4], int zero_point, int flip) {
+NN_INLINE __m512i nn_bytes_of(const __m512i x[4], int zero_point, int flip) {
   __m512i words[2];
   NN_UNROLL for (int i = 0; i < 2; i++) {
-    words[i] = _mm512_packs_epi32(_mm512_cvtps_epi32(x[2 * i]), _mm512_cvtps_epi32(x[2 * i + 1]));
+    words[i] = _mm512_packs_epi32(x[2 * i], x[2 * i + 1]);
     words[i] = _mm512_adds_epi16(words[i], _mm512_set1_epi16((short)zero_point));
   }
   /* Packing works within each quarter of a register, and so transposes its words. */
@@ -95,13 +103,29 @@ NN_INLINE void nn_bytes_store(void *p, __m512i bytes, const int first, const int
   else _mm512_mask_storeu_epi8(p, NN_FIRST(count), bytes);
 }
 
-#if NN_DEPTH == 4
-NN_INLINE __m512i nn_i8_stack(const uint8_t *const *rows, const int count, int flip) {
+/* For a shuffle that gives each lane its own byte, from 16 that every quarter holds. */
+NN_INLINE __m512i nn_own_bytes(void) {
   const __m512i own = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
   __m512i spread = _mm512_mullo_epi32(own, _mm512_set1_epi32(0x01010101));
 #ifdef __clang__
   __asm__("" : "+v"(spread)); /* Else clang rewrites these shuffles into twice as many. */
 #endif
+  return spread;
+}
+
+#define NN_NEIGHBOURS 2
+NN_INLINE __m512i nn_i8_neighbours(const void *const pixels[2], int flip, int zero) {
+  __m512i words = _mm512_setzero_si512();
+  NN_UNROLL for (int i = 0; i < 2; i++) {
+    const __m512i pixel = _mm512_broadcast_i32x4(_mm_loadu_si128(pixels[i]));
+    words = _mm512_mask_shuffle_epi8(words, 0x1111111111111111u << 2 * i, pixel, nn_own_bytes());
+  }
+  return _mm512_sub_epi16(words ^ _mm512_set1_epi16((short)flip), _mm512_set1_epi16((short)zero));
+}
+
+#if NN_DEPTH == 4
+NN_INLINE __m512i nn_i8_stack(const uint8_t *const *rows, const int count, int flip) {
+  const __m512i spread = nn_own_bytes();
   __m512i words = _mm512_setzero_si512();
   NN_UNROLL for (int r = 0; r < count; r++) {
     const __m512i row = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)rows[r]));

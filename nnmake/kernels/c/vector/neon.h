@@ -74,12 +74,23 @@ NN_INLINE float32x4_t nn_f32_load_bytes(const void *p, int flip) {
   return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
 }
 
+#define NN_NEIGHBOURS 1
+NN_INLINE int16x4_t nn_i8_neighbours(const void *const pixels[1], int flip, int zero) {
+  const int8x8_t bytes = veor_s8(nn_four_bytes(pixels[0]), vdup_n_s8((int8_t)(flip ^ 128)));
+  return vget_low_s16(vsubl_s8(bytes, vdup_n_s8((int8_t)(zero - 128))));
+}
+
+NN_INLINE int32x4_t nn_i32_high_words(int32x4_t a, int32x4_t b, int64_t more) {
+  const int64x2_t low = vmlal_s32(vdupq_n_s64(more), vget_low_s32(a), vget_low_s32(b)),
+      high = vmlal_s32(vdupq_n_s64(more), vget_high_s32(a), vget_high_s32(b));
+  return vuzpq_s32(vreinterpretq_s32_s64(low), vreinterpretq_s32_s64(high)).val[1];
+}
+
 typedef int8x16_t nn_bytes;
-NN_INLINE int8x16_t nn_bytes_of(const float32x4_t x[4], int zero_point, int flip) {
+NN_INLINE int8x16_t nn_bytes_of(const int32x4_t x[4], int zero_point, int flip) {
   int8x8_t halves[2];
   NN_UNROLL for (int i = 0; i < 2; i++) {
-    const int16x8_t words = vcombine_s16(vqmovn_s32(nn_i32_nearest(x[2 * i])),
-                                         vqmovn_s32(nn_i32_nearest(x[2 * i + 1])));
+    const int16x8_t words = vcombine_s16(vqmovn_s32(x[2 * i]), vqmovn_s32(x[2 * i + 1]));
     halves[i] = vqmovn_s16(vqaddq_s16(words, vdupq_n_s16((int16_t)zero_point)));
   }
   return veorq_s8(vcombine_s8(halves[0], halves[1]), vdupq_n_s8((int8_t)flip));

@@ -103,10 +103,34 @@ NN_INLINE nn_f32_vector nn_f32_load_bytes(const void *p, int flip) {
       _mm_srai_epi32(h ? _mm_unpackhi_epi16(twice, twice) : _mm_unpacklo_epi16(twice, twice), 24)));
 }
 
-NN_INLINE nn_bytes nn_bytes_of(const nn_f32_vector x[4], int zero_point, int flip) {
+#define NN_NEIGHBOURS 2
+NN_INLINE nn_i8_taps nn_i8_neighbours(const void *const pixels[2], int flip, int zero) {
+  const __m128i pairs = _mm_unpacklo_epi8(_mm_loadl_epi64(pixels[0]), _mm_loadl_epi64(pixels[1])),
+      bytes = pairs ^ _mm_set1_epi8((char)flip), none = _mm_setzero_si128();
+  return NN_WORDS(_mm_sub_epi16(h ? _mm_unpackhi_epi8(bytes, none) : _mm_unpacklo_epi8(bytes, none),
+                                _mm_set1_epi16((short)zero)));
+}
+
+NN_INLINE nn_i8_vector nn_i32_nearest(nn_f32_vector x) {
+  return NN_WORDS(_mm_cvtps_epi32(NN_FLOATS_OF(x)));
+}
+
+/* Its multiply is unsigned, so a negative factor adds the other to the high word. */
+NN_INLINE __m128i nn_high_words(__m128i a, __m128i b, int64_t more) {
+  const __m128i even = _mm_add_epi64(_mm_mul_epu32(a, b), _mm_set1_epi64x(more)),
+      odd = _mm_add_epi64(_mm_mul_epu32(_mm_srli_epi64(a, 32), _mm_srli_epi64(b, 32)),
+                          _mm_set1_epi64x(more)),
+      excess = _mm_add_epi32(_mm_srai_epi32(a, 31) & b, _mm_srai_epi32(b, 31) & a);
+  return _mm_sub_epi32(_mm_srli_epi64(even, 32) | (odd & _mm_setr_epi32(0, -1, 0, -1)), excess);
+}
+NN_INLINE nn_i8_vector nn_i32_high_words(nn_i8_vector a, nn_i8_vector b, int64_t more) {
+  return NN_WORDS(nn_high_words(NN_WORDS_OF(a), NN_WORDS_OF(b), more));
+}
+
+NN_INLINE nn_bytes nn_bytes_of(const nn_i8_vector x[4], int zero_point, int flip) {
   __m128i words[4];
   NN_UNROLL for (int i = 0; i < 4; i++) {
-    const nn_halves whole = {.i8 = NN_WORDS(_mm_cvtps_epi32(NN_FLOATS_OF(x[i])))};
+    const nn_halves whole = {.i8 = x[i]};
     words[i] = _mm_packs_epi32(whole.words[0], whole.words[1]);
     words[i] = _mm_adds_epi16(words[i], _mm_set1_epi16((short)zero_point));
   }

@@ -47,16 +47,32 @@ NN_INLINE nn_f32_vector nn_f32_load_bytes(const void *p, int flip) {
   return nn_f32_from_integers(nn_i32_from_bytes(bytes));
 }
 
+#define NN_NEIGHBOURS 2
+NN_INLINE v128_t nn_i8_neighbours(const void *const pixels[2], int flip, int zero) {
+  const v128_t pairs =
+      wasm_i8x16_shuffle(wasm_v128_load32_zero(pixels[0]), wasm_v128_load32_zero(pixels[1]),
+                         0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+  return wasm_i16x8_sub(wasm_u16x8_extend_low_u8x16(pairs ^ wasm_i8x16_splat((int8_t)flip)),
+                        wasm_i16x8_splat((int16_t)zero));
+}
+
 /* It rounds as nn_nearest does. Beyond its range, the bits of a positive float still grow. */
+NN_INLINE v128_t nn_i32_nearest(nn_f32_vector x) {
+  const nn_f32_vector moved = nn_f32_max(x + 0x1.8p23f, (v128_t){0});
+  return wasm_i32x4_sub((v128_t)moved, wasm_i32x4_splat(nn_bits_of(0x1.8p23f)));
+}
+
+NN_INLINE v128_t nn_i32_high_words(v128_t a, v128_t b, int64_t more) {
+  const v128_t low = wasm_i64x2_add(wasm_i64x2_extmul_low_i32x4(a, b), wasm_i64x2_splat(more)),
+      high = wasm_i64x2_add(wasm_i64x2_extmul_high_i32x4(a, b), wasm_i64x2_splat(more));
+  return wasm_i32x4_shuffle(low, high, 1, 3, 5, 7);
+}
+
 typedef v128_t nn_bytes;
-NN_INLINE v128_t nn_bytes_of(const nn_f32_vector x[4], int zero_point, int flip) {
-  const v128_t origin = wasm_i32x4_splat(nn_bits_of(0x1.8p23f) - zero_point);
-  v128_t steps[4];
-  NN_UNROLL for (int i = 0; i < 4; i++) {
-    const nn_f32_vector moved = nn_f32_max(x[i] + 0x1.8p23f, (v128_t){0});
-    steps[i] = wasm_i32x4_sub((v128_t)moved, origin);
-  }
-  return wasm_i8x16_splat((int8_t)flip) ^
-      wasm_i8x16_narrow_i16x8(wasm_i16x8_narrow_i32x4(steps[0], steps[1]),
-                              wasm_i16x8_narrow_i32x4(steps[2], steps[3]));
+NN_INLINE v128_t nn_bytes_of(const v128_t x[4], int zero_point, int flip) {
+  v128_t words[2];
+  NN_UNROLL for (int i = 0; i < 2; i++)
+    words[i] = wasm_i16x8_add_sat(wasm_i16x8_narrow_i32x4(x[2 * i], x[2 * i + 1]),
+                                  wasm_i16x8_splat((int16_t)zero_point));
+  return wasm_i8x16_narrow_i16x8(words[0], words[1]) ^ wasm_i8x16_splat((int8_t)flip);
 }
