@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from nnmake.ir.expr import Expr, call, result
 from nnmake.ir.index import is_number
 from nnmake.ir.primitives import identity
@@ -18,6 +20,7 @@ MOST_LANES = 64
 FEWEST_LANES = 8
 # The terms of a reduction that is unrolled within the loop that is vectorized.
 MOST_UNROLLED = 16
+SHORT_ROW_BYTES, ROWS_AHEAD = range(128, 513), 4
 VECTORIZE = "NN_VECTORIZE_BY"
 RESCALING = {"rescale", "add", "sub", "mul", "min", "max", "cast"}
 
@@ -37,7 +40,12 @@ def nest_function(name: str, nest: Nest) -> str:
         body = _loops(indices[:-1], extents[:-1], [f"NN_VECTORIZE_RAGGED {head}", *rest])
     elif not nest.reduction:
         macro = "NN_VECTORIZE_RESCALING" if _only_rescales(nest) else VECTORIZE
-        body = _loops(indices, extents, _assign(nest, indices, "y", nest.value), macro)
+        body = _assign(nest, indices, "y", nest.value)
+        if ahead := _expected_row(nest, indices):
+            row = _loops(indices[-1:], extents[-1:], body, macro)
+            body = _loops(indices[:-1], extents[:-1], [ahead, *row])
+        else:
+            body = _loops(indices, extents, body, macro)
     elif _is_unrolled(nest.reduction):
         unrolled = _reduce_unrolled(nest, nest.reduction, indices)
         body = _loops(indices, extents, unrolled, VECTORIZE)
@@ -49,6 +57,17 @@ def nest_function(name: str, nest: Nest) -> str:
         )
     body = unused_sizes(nest, body) + body
     return "\n".join(block(f"NN_NOINLINE void {name}({', '.join(pointers + counts)})", body))
+
+
+def _expected_row(nest: Nest, indices: list[str]) -> str:
+    """Fetches a later row of the output, if rows are too short and far apart for a CPU to guess."""
+    output, length = nest.operands[0], nest.extents[-1] if len(nest.extents) == 2 else None
+    if not (isinstance(length, int) and is_number(length) and all(map(is_number, output.strides))):
+        return ""
+    (pitch, step), item = output.strides, np.dtype(output.dtype).itemsize
+    if not (step == 1 and pitch > length and length * item in SHORT_ROW_BYTES):
+        return ""
+    return f"nn_expect(y, ({indices[0]} + {ROWS_AHEAD}) * {pitch * item}, {length * item});"
 
 
 def _only_rescales(nest: Nest) -> bool:

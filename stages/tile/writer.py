@@ -87,10 +87,12 @@ class Writer:
         self.body = [*outer, Loop(variable, tuple(self.body), independent, rereads)]
 
     @contextmanager
-    def rows(self, total: int, size: int, grain: int = 1) -> Iterator[tuple[Index, Index]]:
+    def rows(
+        self, total: int, size: int, grain: int = 1, fewest: int = 1
+    ) -> Iterator[tuple[Index, Index]]:
         """The loop of a layer that works through its output's rows, at most `size` at a time.
 
-        If it takes fewer, then a multiple of `grain`.
+        If it takes fewer, then a multiple of `grain`. It has no bands of under `fewest` rows.
         """
         if self.sharers > 1 and (usual := typical(total)):
             most = min(size, round_up(-(-usual // self.sharers), grain))
@@ -99,9 +101,12 @@ class Writer:
         bands, band = self.machine.bands, total
         with ExitStack() as loops:
             first: Index = 0
-            if total and bands > 1 and not isinstance(total, Size) and total % (bands * grain) == 0:
+            is_tall = not isinstance(total, Size) and total >= bands * max(fewest, 1)
+            if is_tall and bands > 1 and total % (bands * grain) == 0:
                 band = total // bands
-                size = next(n for n in range(min(size, band), 0, -1) if band % n == n % grain == 0)
+                most = min(size, band)
+                parts = (n for n in range(most, most // 3, -1) if band % n == n % grain == 0)
+                size = next(parts, round_up(-(-band // -(-band // most)), grain))
                 first, _ = loops.enter_context(self.blocks("band", total, band, independent=True))
             row, count = loops.enter_context(self.blocks("row", band, size, independent=True))
             yield first + row, count

@@ -30,6 +30,16 @@
 #define NN_VECTORIZE_RAGGED NN_VECTORIZE_BY(8)
 #endif
 
+/* Asks for the cache lines of so many bytes, which may lie past the buffer. */
+NN_INLINE void nn_expect(const void *buffer, ptrdiff_t offset, const int bytes) {
+#if defined(__x86_64__) || defined(__aarch64__)
+  NN_UNROLL for (int i = 0; i < bytes; i += 64)
+    __builtin_prefetch((const void *)((uintptr_t)buffer + offset + i));
+#else
+  (void)buffer, (void)offset, (void)bytes;
+#endif
+}
+
 /* On a pointer that a loop walks with a stride. For Helium, clang encodes a gather's or a scatter's
  * step of 512 bytes as 0, and its predicated ones have faulted. So there such a loop is scalar. */
 #if defined(__clang__) && defined(__ARM_FEATURE_MVE)

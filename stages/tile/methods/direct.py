@@ -3,11 +3,11 @@
 The methods that differ only in their micro-kernel extend `Direct`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from nnmake.ir.expr import load, result
+from nnmake.ir.expr import load
 from nnmake.ir.index import Index, minimum
 from nnmake.ir.packing import round_up
 from nnmake.ir.primitives import sum_type
@@ -25,6 +25,9 @@ from nnmake.stages.tile.writer import Writer
 
 # Best first. A nest over fewer neighbouring channels spends its time on loop overhead.
 NEST_CHANNELS = (64, 96, 80, 72, 48, 112, 120)
+# Best first. With so few channels, the rows of a large depthwise window stay in the cache.
+GROUP_CHANNELS = (32, 48, 40, 24, 56, 16)
+FEWEST_TILES = 2
 
 _SUMS = ("band", "weights", "starts", "sums", "pixels", "channels")
 CONV = Kernel("nn_conv_{t}", ("window", *_SUMS), "nn_conv.h", "nn_{t}.c")
@@ -153,6 +156,12 @@ class Direct(Method):
             default = next((n for n in heights if not 0 < typical(height) % n < tile), most)
         return knobs.pick("rows", default, others)
 
+    @property
+    def _fewest_rows(self) -> int:
+        """Those that fill some tiles."""
+        pixels = FEWEST_TILES * self.kernels.pixels * self.machine.fuses
+        return -(-pixels // self.layer.typical_output[2])
+
     def steps(self, band: Band, run: int) -> dict[str, int | tuple[int, ...]]:
         """The fields of `nn_window` that say where the windows and their runs lie."""
         (down, right), width = band.window.stride, band.outputs
@@ -200,9 +209,8 @@ class Direct(Method):
             writer, filters, self.layer.sink, self.panel, depth, self.zero()
         )
         fused = self._epilogue(sink)
-        bare = None if fused else self._sums_in_place(sink)
         blocks = [block for block in self.blocks(fused) if block.total]
-        sizes = (min(b.size, self.panel) if b.epilogue or bare else b.size for b in blocks)
+        sizes = (min(b.size, self.panel) if b.epilogue else b.size for b in blocks)
         pitch = round_up(max(sizes), lanes)
         rows = self.rows(knobs, band, width * pitch * 4, packed.weights.buffer.size)
         steps = self.steps(band, run)
@@ -221,7 +229,7 @@ class Direct(Method):
         with (
             writer.blocks("image", batch, independent=True) as (image, _),
             writer.blocks("group", self.groups, independent=True) as (group, _),
-            writer.rows(height, rows) as (row, count),
+            writer.rows(height, rows, fewest=self._fewest_rows) as (row, count),
         ):
             source = x.part(0, image, 1).part(3, group * inputs, inputs)
             filled = band.fill(writer, scratch, source, row, count)
@@ -242,7 +250,7 @@ class Direct(Method):
                         self.inputs_of(band, filled, seen, channel + at, taken),
                         weights.ref(),
                         starts.ref(),
-                        sums.part(3, *(0, pitch) if epilogue or bare else (at, taken)).ref(True),
+                        sums.part(3, at, pitch if epilogue else taken).ref(writes=True),
                         count,
                         width,
                         taken,
@@ -254,14 +262,10 @@ class Direct(Method):
                             residual=part(epilogue.residual).ref() if epilogue.residual else 0,
                             outputs=part(sink.output).ref(writes=True),
                         )
-                    elif bare:
-                        outputs = part(sink.output).part(3, at, taken).ref(writes=True)
-                        tile = tile._replace(epilogue=bare.parameters, outputs=outputs)
                     self.call(writer, tile)
                 if not epilogue:
                     own = sink.each(part)
-                    raw = own.output if bare else sums.part(3, 0, used)
-                    writer.compute(own.output, own.of(load(raw)))
+                    writer.compute(own.output, own.of(load(sums.part(3, 0, used))))
 
             for block in blocks:
                 with writer.channels(block.total, block.size) as (at, size):
@@ -271,19 +275,9 @@ class Direct(Method):
         is_like_weights = (sink.output.dtype == "float32") == self.layer.is_float
         return fused_epilogue(sink) if self.can_fuse and is_like_weights else None
 
-    def _sums_in_place(self, sink: Sink) -> FusedEpilogue | None:
-        """An epilogue that only stores the sums, for a nest to finish where they lie. The kernel
-        fetches the output's lines while it multiplies, and a nest would wait for each."""
-        output = sink.output
-        is_cold = typical(output.layout.size) * output.itemsize > self.machine.l2
-        is_apart = all(x.buffer is not output.buffer for x in sink.epilogue.loads())
-        if not (is_cold and is_apart and self.channels % self.kernels.lanes == 0):
-            return None
-        return self._epilogue(Sink(output, result("float32"))) if self.layer.is_float else None
-
 
 class Depthwise(Direct):
-    """To its kernel all channels are one group, and a run is one tap of the window."""
+    """To its kernel the channels of a band are one group, and a run is one tap of the window."""
 
     def __init__(self, layer: Convolution) -> None:
         super().__init__(layer)
@@ -292,6 +286,14 @@ class Depthwise(Direct):
         self.input_type = "float32" if layer.is_float else self.kernels.tap_input
         self.panel = self.kernels.lanes
         self.input_pitch = round_up(self.channels, self.panel)
+        if self.machine.fuses and self.channels > GROUP_CHANNELS[0]:
+            self.take_groups(n for n in GROUP_CHANNELS if n % self.panel == 0)
+
+    def take_groups(self, sizes: Iterable[int]) -> None:
+        """Bands then hold as many channels as the first of these sizes that divides them."""
+        if size := next((n for n in sizes if self.channels % n == 0), 0):
+            self.groups = self.channels // size
+            self.channels = self.inputs = self.input_pitch = size
 
     def applies(self) -> bool:
         return super().applies() and self.layer.is_depthwise

@@ -79,14 +79,11 @@ class Piecewise(Direct):
 
 
 class PiecewiseDepthwise(Piecewise, Depthwise):
-    """Its band too holds only some channels at a time."""
+    """Its band holds only a piece's channels at a time."""
 
     def __init__(self, layer: Convolution) -> None:
         super().__init__(layer)
-        sizes = range(DEPTHWISE_CHANNELS, 0, -self.panel)
-        if size := next((n for n in sizes if self.channels % n == 0), 0):
-            self.groups = self.channels // size
-            self.channels = self.inputs = self.input_pitch = size
+        self.take_groups(range(DEPTHWISE_CHANNELS, 0, -self.panel))
 
     def applies(self) -> bool:
         return super().applies() and self.layer.is_depthwise

@@ -56,8 +56,12 @@ LARGE += [
     # Long windows in a specialized kernel, whose rows end in smaller tiles.
     Layer(96, 64, (19, 19), ending="residual"),
     Layer(1600, 40, (86, 1), ending="sigmoid"),
-    # An output that outgrows the cache, and holds its own sums.
-    Layer(4, 80, (60, 61), ending="sigmoid"),
+    # Depthwise layers in groups of channels, along one axis and dilated.
+    Layer(96, 96, (70, 1), (15, 1), pads=(7, 0, 7, 0), groups=96, ending="relu"),
+    Layer(80, 80, (9, 11), (3, 3), dilation=(2, 3), pads=(2, 3, 2, 3), groups=80, dtype="int8"),
+    # A lone pixel takes several panels at once.
+    Layer(100, 152, (1, 1), ending="residual"),
+    Layer(30, 128, (2, 2), (2, 2), ending="sigmoid"),
     Layer(17, 17, (9, 40), (4, 4), pads=(1, 3, 2, 0), groups=17, dtype="uint8"),
 ]
 
@@ -127,13 +131,9 @@ def check(case, outputs, portable):
 
 def built(workspace, name):
     workspace.doit("net:*:build")
-    (folder,) = (
-        p
-        for p in workspace.root.glob("build/net/*/build")
-        if TARGETS[name]["base"] in p.parent.name
-    )
-    manifest = json.loads((folder / "manifest.json").read_text())
-    assert manifest["kernels"] == name
+    paths = workspace.root.glob("build/net/*/build/manifest.json")
+    manifests = {path.parent: json.loads(path.read_text()) for path in paths}
+    [(folder, manifest)] = (x for x in manifests.items() if x[1]["kernels"] == name)
     assert "warning:" not in (folder / "report.txt").read_text()
     return folder, manifest
 
