@@ -29,37 +29,61 @@ NN_INLINE const weight *conv_panel(const conv_pass *panel, ptrdiff_t pixels, ptr
 }
 
 #define PANEL (NN_VECTORS * NN_LANES)
-/* In one panel, a lone pixel's float sums would wait for each other, and memory would have only one
- * stream to fetch. So it takes several side by side. */
-#define PANELS (NN_FUSED && DEPTH == 1 ? 8 / NN_VECTORS : 0)
-#define EACH_PANEL NN_UNROLL for (int p = 0; p < PANELS; p++)
 
-/* Returns the next panel's weights. */
-NN_INLINE const weight *conv_panels(const nn_window *window, const input *band,
-                                    const weight *weights, const sum *starts,
-                                    OP(vector) sums[][NN_VECTORS]) {
-  const ptrdiff_t size = window->runs * window->run_length * PANEL;
-  EACH_PANEL NN_UNROLL for (int v = 0; v < NN_VECTORS; v++)
-    sums[p][v] = OP(load)(starts + p * PANEL + v * NN_LANES);
-  for (ptrdiff_t run = 0; run < window->runs; run++)
-    NN_ROLLED for (ptrdiff_t k = 0; k < window->run_length; k++, weights += PANEL) {
-      const OP(word) x = OP(broadcast)(band + window->offsets[run] + k);
-      EACH_PANEL NN_UNROLL for (int v = 0; v < NN_VECTORS; v++)
-        sums[p][v] = OP(dot)(sums[p][v], x, OP(load_weights)(weights + p * size + v * NN_LANES));
+#if NN_FUSED && DEPTH == 1
+/* The float sums of a few pixels in one panel would wait for each other, and memory would have only
+ * one stream to fetch. So they take several panels side by side. Returns the channels that it did. */
+NN_INLINE ptrdiff_t conv_panels(const conv_pass *all, ptrdiff_t channels, const int pixels,
+                                const int panels) {
+  const nn_window *const window = all->window;
+  const ptrdiff_t length = window->runs * window->run_length, width = window->width;
+  const input *windows[3];
+  NN_UNROLL for (int p = 0; p < pixels; p++)
+    windows[p] = all->band + (width ? p / width * window->row_step : 0) +
+        (width ? p % width : p) * window->pixel_step;
+#define EACH_OF_PANELS NN_UNROLL for (int n = 0; n < panels; n++) \
+  NN_UNROLL for (int v = 0; v < NN_VECTORS; v++) NN_UNROLL for (int p = 0; p < pixels; p++)
+  ptrdiff_t c = 0;
+  for (; c + panels * PANEL <= channels; c += panels * PANEL) {
+    OP(vector) sums[4][3][NN_VECTORS];
+    const weight *weights = all->weights + c * length;
+    EACH_OF_PANELS sums[n][p][v] = OP(load)(all->starts + c + n * PANEL + v * NN_LANES);
+    for (ptrdiff_t run = 0; run < window->runs; run++)
+      NN_ROLLED for (ptrdiff_t k = 0; k < window->run_length; k++, weights += PANEL)
+        EACH_OF_PANELS sums[n][p][v] =
+            OP(dot)(sums[n][p][v], OP(broadcast)(windows[p] + window->offsets[run] + k),
+                    OP(load)(weights + n * length * PANEL + v * NN_LANES));
+#ifdef EPILOGUE
+    NN_UNROLL for (int n = 0; n < panels; n++) {
+      const nn_outputs *const o = &all->outputs, to = outputs_from(
+          c + n * PANEL, c + (n + 1) * PANEL, o->epilogue, NULL, o->residual, o->values);
+      apply_epilogue(&to, sums[n], 0, pixels, NN_VECTORS);
     }
-  return weights + (PANELS - 1) * size;
+#else
+    EACH_OF_PANELS
+      OP(store)(all->sums + p * window->pitch + c + n * PANEL + v * NN_LANES, sums[n][p][v]);
+#endif
+  }
+  return c;
 }
+
+NN_NOINLINE ptrdiff_t conv_few(const conv_pass *all, ptrdiff_t pixels, ptrdiff_t channels) {
+  if (pixels == 1) return conv_panels(all, channels, 1, 8 / NN_VECTORS);
+  if (pixels == 2 && 4 <= NN_PIXELS) return conv_panels(all, channels, 2, 2);
+  if (pixels == 3 && 6 <= NN_PIXELS) return conv_panels(all, channels, 3, 2);
+  return 0;
+}
+#else
+#define conv_few(all, pixels, channels) ((void)(all), 0)
+#endif
 
 #ifndef EPILOGUE
 void KERNEL(conv)(const nn_window *window, const input *band, const weight *weights,
                   const sum *starts, sum *sums, ptrdiff_t pixels, ptrdiff_t channels) {
-  ptrdiff_t c = 0;
-  for (; PANELS && pixels == 1 && c + PANELS * PANEL <= channels; c += PANELS * PANEL) {
-    OP(vector) own[PANELS + 1][NN_VECTORS];
-    weights = conv_panels(window, band, weights, starts + c, own);
-    __builtin_memcpy(sums + c, own, PANELS * sizeof *own);
-  }
-  for (; c < channels; c += PANEL) {
+  const conv_pass all = {
+      .window = window, .band = band, .weights = weights, .starts = starts, .sums = sums};
+  ptrdiff_t c = pixels < 4 ? conv_few(&all, pixels, channels) : 0;
+  for (weights += c * window->runs * window->run_length; c < channels; c += PANEL) {
     const conv_pass panel = {
         .window = window, .band = band, .weights = weights, .starts = starts + c, .sums = sums + c};
     weights = conv_panel(&panel, pixels, nn_min(NN_VECTORS, (channels - c) / NN_LANES));
@@ -70,17 +94,11 @@ void KERNEL(conv_fused)(const nn_window *window, const nn_epilogue *epilogue, co
                         const weight *weights, const sum *starts, sum *sums, ptrdiff_t pixels,
                         ptrdiff_t channels, const float *scales, const output *residual,
                         output *outputs) {
-  ptrdiff_t c = 0;
-  for (; PANELS && pixels == 1 && c + PANELS * PANEL <= channels; c += PANELS * PANEL) {
-    OP(vector) own[PANELS + 1][NN_VECTORS];
-    weights = conv_panels(window, band, weights, starts + c, own);
-    EACH_PANEL {
-      const ptrdiff_t first = c + p * PANEL;
-      const nn_outputs to = outputs_from(first, first + PANEL, epilogue, scales, residual, outputs);
-      apply_epilogue(&to, own + p, 0, 1, NN_VECTORS);
-    }
-  }
-  for (; c < channels; c += PANEL) {
+  const conv_pass all = {
+      .window = window, .band = band, .weights = weights, .starts = starts,
+      .outputs = outputs_from(0, channels, epilogue, scales, residual, outputs)};
+  ptrdiff_t c = pixels < 4 ? conv_few(&all, pixels, channels) : 0;
+  for (weights += c * window->runs * window->run_length; c < channels; c += PANEL) {
     const nn_outputs to = outputs_from(c, channels, epilogue, scales, residual, outputs);
     const conv_pass panel = {
         .window = window, .band = band, .weights = weights, .starts = starts + c, .sums = sums,

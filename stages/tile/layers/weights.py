@@ -71,11 +71,11 @@ def constant_access(writer: Writer, purpose: str, array: Array) -> Access:
 
 
 def pack_weights(
-    writer: Writer, weights: Access, sink: Sink, width: int, depth: int, zero: int
+    writer: Writer, weights: Access, sink: Sink, lanes: int, width: int, depth: int, zero: int
 ) -> tuple[Packed, Sink]:
     """Packs what `Panels` takes. Also gives the sink, less a bias that it took."""
     groups, channels, *runs, length = weights.layout.shape
-    lanes, dtype = writer.machine.kernels.lanes, sum_type(weights.dtype)
+    dtype = sum_type(weights.dtype)
     shape = groups, round_up(channels, lanes), math.prod(runs) * round_up(length, depth)
     panels = writer.scratch("weights", weights.dtype, shape)
     starts = writer.scratch("starts", dtype, shape[:2])

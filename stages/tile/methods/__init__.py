@@ -7,6 +7,7 @@ from nnmake.stages.tile.choices import Knobs
 from nnmake.stages.tile.methods.blocked import Blocked
 from nnmake.stages.tile.methods.clipped import Clipped
 from nnmake.stages.tile.methods.direct import Depthwise, Direct
+from nnmake.stages.tile.methods.dots import Dots
 from nnmake.stages.tile.methods.general import General
 from nnmake.stages.tile.methods.method import Convolution, Method
 from nnmake.stages.tile.methods.piecewise import Piecewise, PiecewiseDepthwise
@@ -22,6 +23,7 @@ from nnmake.stages.tile.methods.winograd import WinogradInRegisters, WinogradMat
 METHODS: tuple[type[Method], ...] = (
     SpecializedStencil,
     Stencil,
+    Dots,
     Sparse,
     WinogradMatrices,
     WinogradInRegisters,

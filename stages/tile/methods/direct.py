@@ -83,7 +83,11 @@ class Direct(Method):
         """The weights of one output channel."""
         self.input_type = "float32" if layer.is_float else self.kernels.dot_input
         self.depth = 1 if layer.is_float else self.kernels.depth
-        self.input_pitch, self.panel = self.inputs, self.kernels.panel
+        self.input_pitch, self.lanes, self.panel = (
+            self.inputs,
+            self.kernels.lanes,
+            self.kernels.panel,
+        )
         self.can_fuse = self.machine.fuses
         self.suffix = c_suffix(layer.filters.dtype)
 
@@ -121,7 +125,7 @@ class Direct(Method):
     def blocks(self, epilogue: FusedEpilogue | None) -> list[ChannelBlock]:
         """The kernel applies the epilogue to the channels that it can store."""
         channels, panel, machine = self.channels, self.panel, self.machine
-        padded = round_up(channels, self.kernels.lanes)
+        padded = round_up(channels, self.lanes)
         fused = (channels if self.stores_all else channels // panel * panel) if epilogue else 0
         size = min(panel if fused or machine.lean else round_up(self.nest_channels, panel), padded)
         blocks = [ChannelBlock(0, fused, round_up(-(-fused // machine.threads), panel), epilogue)]
@@ -130,12 +134,12 @@ class Direct(Method):
     @property
     def stores_all(self) -> bool:
         """Whether the last vector of channels is whole, or can be stored through a mask."""
-        return self.channels % self.kernels.lanes == 0 or self.kernels.has(MASKS)
+        return self.channels % self.lanes == 0 or self.kernels.has(MASKS)
 
     @property
     def nest_channels(self) -> int:
         """Blocks of one size give the nest a constant length, which is vectorized more widely."""
-        padded = round_up(self.channels, self.kernels.lanes)
+        padded = round_up(self.channels, self.lanes)
         even = (n for n in NEST_CHANNELS if padded % n == n % self.panel == 0)
         return next(even, NEST_CHANNELS[0])
 
@@ -197,7 +201,7 @@ class Direct(Method):
         writer.call(kernel, *tile.arguments(kernel))
 
     def write(self, writer: Writer, knobs: Knobs) -> None:
-        op, x, lanes = self.layer.op, self.layer.x, self.kernels.lanes
+        op, x, lanes = self.layer.op, self.layer.x, self.lanes
         channels, inputs, depth = self.channels, self.inputs, self.depth
         batch, height, width, _ = self.layer.sink.output.layout.shape
         most = self.pass_length(knobs)
@@ -206,7 +210,7 @@ class Direct(Method):
         band = Band(x.part(3, 0, inputs), op.window, self.encoding, self.input_pitch, -run % depth)
         filters = reshaped(writer, self.layer.filters, (self.groups, channels, runs, run))
         packed, sink = pack_weights(
-            writer, filters, self.layer.sink, self.panel, depth, self.zero()
+            writer, filters, self.layer.sink, lanes, self.panel, depth, self.zero()
         )
         fused = self._epilogue(sink)
         blocks = [block for block in self.blocks(fused) if block.total]
@@ -284,7 +288,7 @@ class Depthwise(Direct):
         self.groups, self.depth, self.can_fuse = 1, 1, False
         self.channels = self.inputs = layer.filters.layout.shape[0]
         self.input_type = "float32" if layer.is_float else self.kernels.tap_input
-        self.panel = self.kernels.lanes
+        self.panel = self.lanes
         self.input_pitch = round_up(self.channels, self.panel)
         if self.machine.fuses and self.channels > GROUP_CHANNELS[0]:
             self.take_groups(n for n in GROUP_CHANNELS if n % self.panel == 0)

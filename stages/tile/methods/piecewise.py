@@ -39,7 +39,7 @@ class Piecewise(Direct):
         band = Band(x.part(3, 0, inputs), op.window, self.encoding, self.input_pitch, slack)
         filters = reshaped(writer, self.layer.filters, (self.groups, channels, runs, run))
         packed, sink = pack_weights(
-            writer, filters, self.layer.sink, self.panel, self.depth, self.zero()
+            writer, filters, self.layer.sink, lanes, self.panel, self.depth, self.zero()
         )
         padded = round_up(channels, lanes)
         pixels, pitch = min(PIXELS, width), min(self.piece, padded)

@@ -147,7 +147,7 @@ class Winograd(Method):
             filters.axis(2),
             (depth, filters.strides[3]),
         )
-        return pack_weights(writer, by_word, self.layer.sink, panel, depth, 0)
+        return pack_weights(writer, by_word, self.layer.sink, self.kernels.lanes, panel, depth, 0)
 
     @contextmanager
     def bands(self, writer: Writer, rows: int) -> Iterator[tuple[Access, Index, Index, Index]]:

@@ -38,6 +38,8 @@ LARGE = [
         Layer(48, 48, (13, 27), (5, 5), (2, 2), pads=(1, 2, 2, 1), groups=48, dtype=dtype),
         Layer(36, 36, (11, 13), (3, 3), pads=SAME, groups=36, ending="sigmoid", dtype=dtype),
         Layer(520, 33, (1, 1), dtype=dtype),
+        Layer(67, 1, (9, 21), (2, 3), (1, 2), pads=SAME, ending="sigmoid", dtype=dtype),
+        Layer(256, 4, (13, 5), groups=2, ending="residual", dtype=dtype),
         Layer(8, 80, (3, 4), ending="scaled", dtype=dtype),
         Layer(8, 32, (3, 4), ending="late relu", dtype=dtype),
         Layer(8, 8, (21, 19), (3, 3), pads=SAME, groups=8, ending="relu", dtype=dtype),
@@ -59,7 +61,9 @@ LARGE += [
     # Depthwise layers in groups of channels, along one axis and dilated.
     Layer(96, 96, (70, 1), (15, 1), pads=(7, 0, 7, 0), groups=96, ending="relu"),
     Layer(80, 80, (9, 11), (3, 3), dilation=(2, 3), pads=(2, 3, 2, 3), groups=80, dtype="int8"),
-    # A lone pixel takes several panels at once.
+    # A few pixels take several panels at once.
+    Layer(90, 72, (3, 1), ending="residual"),
+    Layer(30, 64, (2, 3), (2, 2), ending="sigmoid"),
     Layer(100, 152, (1, 1), ending="residual"),
     Layer(30, 128, (2, 2), (2, 2), ending="sigmoid"),
     Layer(17, 17, (9, 40), (4, 4), pads=(1, 3, 2, 0), groups=17, dtype="uint8"),
