@@ -29,7 +29,8 @@ NN_INLINE void depthwise_row(const nn_window *window, const tap *band, const wei
 void KERNEL(depthwise)(const nn_window *window, const tap *band, const weight *weights,
                        const sum *starts, sum *sums, ptrdiff_t pixels, ptrdiff_t channels) {
   nn_window w = *window; /* A copy, which no store can change. */
-  if (w.width == 1 && pixels) w.width = (int32_t)pixels; /* Its pixel_step then leads down. */
+  /* A lone column is taken as one row, which has tiles. */
+  if (w.width == 1 && pixels) w.width = (int32_t)pixels, w.pixel_step = w.row_step;
   for (ptrdiff_t row = 0; row < pixels / w.width; row++) {
     const tap *const from = band + row * w.row_step;
     sum *const to = sums + row * w.width * w.pitch;

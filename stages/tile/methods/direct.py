@@ -83,11 +83,8 @@ class Direct(Method):
         """The weights of one output channel."""
         self.input_type = "float32" if layer.is_float else self.kernels.dot_input
         self.depth = 1 if layer.is_float else self.kernels.depth
-        self.input_pitch, self.lanes, self.panel = (
-            self.inputs,
-            self.kernels.lanes,
-            self.kernels.panel,
-        )
+        self.input_pitch = self.inputs
+        self.lanes, self.panel = self.kernels.lanes, self.kernels.panel
         self.can_fuse = self.machine.fuses
         self.suffix = c_suffix(layer.filters.dtype)
 
@@ -156,8 +153,8 @@ class Direct(Method):
         if self.streams and band.outputs == 1:
             # A matrix's tiles are fastest when they are full, also in its last band.
             tile, most = self.kernels.pixels, largest(height)
-            heights = range(round_up(default, tile), most, tile)
-            default = next((n for n in heights if not 0 < typical(height) % n < tile), most)
+            heights, usual = range(round_up(default, tile), most, tile), max(typical(height), tile)
+            default = next((n for n in heights if not 0 < usual % n < tile), most)
         return knobs.pick("rows", default, others)
 
     @property

@@ -3,6 +3,7 @@
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
 
 from nnmake.ir.expr import literal, load
@@ -11,10 +12,13 @@ from nnmake.ir.size import Dim, largest, smallest
 from nnmake.ir.sizes import at
 from nnmake.kernels.sets import KERNEL_SETS
 from nnmake.kernels.sources import sources_of, write_kernels
+from nnmake.runtime import Model
 from nnmake.stages.build.description import describe, write_weights
 from nnmake.stages.build.sources import as_library, kernels_called, write_c
 from nnmake.stages.tile.draft import Draft
 from nnmake.stages.tile.fit.search import fit
+from tests.stages.ingest.models import reference
+from tests.stages.kernels.nets import Net
 from tests.stages.run.networks import needs
 from tests.stages.tile.graphs import HOST, Network, machine, memory, planned
 
@@ -164,6 +168,33 @@ def test_the_plan_of_any_random_network_is_proven_for_all_its_sizes(scale):
         graph = varying_graph(seed, ("float32", "int8")[seed % 2])
         draft = Draft(graph, machine(threads=1 + (seed % 5 == 0)))
         planned(fit(draft, memory(1000 if seed % 7 == 0 else None)), memory())
+
+
+def test_a_depthwise_layer_takes_an_image_that_narrows_to_one_column(workspace):
+    net, random = Net(), np.random.default_rng(0)
+    x, taps = (random.standard_normal(shape, "f4") for shape in ((1, 8, 9, 1), (8, 1, 3, 3)))
+    net.output("y", net("Conv", net.input(x), taps, group=8, dilations=[2, 2], pads=[2] * 4))
+    model = net.model
+    model.graph.input[0].type.tensor_type.shape.dim[3].dim_param = "width"
+    onnx.save(model, workspace.root / "net.onnx")
+    settings = {"path": "../net.onnx", "dims": {"width": {"min": 1, "max": 20}}}
+    workspace.project(model=settings, stages=["ingest", "tile", "allocate", "build"])
+    workspace.doit()
+    [expected] = reference(model, net.sample).values()
+    np.testing.assert_allclose(Model(workspace.folder("build"))(x)["y"], expected, atol=1e-5)
+
+
+def test_the_scratch_of_a_product_does_not_follow_its_most_rows():
+    def scratch(most):
+        network = Varying(0, "float32", (1, Dim("n", 1, most, 1, 1).size, 1, 200))
+        [step] = Draft(
+            network.finish(network.conv(network.image, 70, Window())), machine()
+        ).steps.values()
+        return sum(
+            buffer.size for buffer in {ref.buffer for ref in step.refs if ref.buffer.scratch}
+        )
+
+    assert scratch(4000) == scratch(40_000) > 0
 
 
 def test_the_verifier_finds_a_buffer_that_is_too_small_at_one_size():
