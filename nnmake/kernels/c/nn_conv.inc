@@ -6,6 +6,24 @@ NN_NOINLINE void conv_run(const conv_pass *pass, conv_split split, ptrdiff_t vec
   WITH_VECTORS(vectors, conv_pixels(pass, split, v))
 }
 
+#if defined(EPILOGUE) && QUANTIZED
+/* Within a tile of every size, this would add half to the code, and crowd its registers. */
+NN_INLINE void finish_in_integers(const conv_pass *panel, ptrdiff_t count, const int vectors) {
+  const nn_epilogue epilogue = *panel->outputs.epilogue; /* Copies, which no store can change. */
+  const sum *const from = panel->sums;
+  const ptrdiff_t pitch = panel->window->pitch;
+  nn_outputs to = panel->outputs;
+  to.epilogue = &epilogue;
+  NN_ROLLED for (ptrdiff_t pixel = 0; pixel < count; pixel++) {
+    OP(vector) sums[1][NN_VECTORS];
+    NN_UNROLL for (int v = 0; v < vectors; v++)
+      sums[0][v] = OP(load)(from + pixel * pitch + v * NN_LANES);
+    apply_in_integers(&to, sums, 1, vectors);
+    store_outputs(&to, sums, pixel, 1, vectors);
+  }
+}
+#endif
+
 /* Takes one panel through its passes, and returns the next panel's weights. */
 NN_INLINE const weight *conv_panel(const conv_pass *panel, ptrdiff_t pixels, ptrdiff_t vectors) {
   const nn_window *const window = panel->window;
@@ -19,12 +37,19 @@ NN_INLINE const weight *conv_panel(const conv_pass *panel, ptrdiff_t pixels, ptr
     const weight *const next = pass.weights + pass.runs * window->run_length * vectors * NN_LANES;
     pass.ahead = (uintptr_t)next;
 #ifdef EPILOGUE
-    pass.outputs.epilogue = run + pass.runs == window->runs ? panel->outputs.epilogue : NULL;
+    const nn_epilogue *const epilogue = panel->outputs.epilogue;
+    const int is_last = run + pass.runs == window->runs;
+    pass.outputs.epilogue = is_last && epilogue && !epilogue->fixed ? epilogue : NULL;
 #endif
     conv_run(&pass, split, vectors);
     pass.weights = next;
     pass.starts = NULL;
   }
+#if defined(EPILOGUE) && QUANTIZED
+  if (panel->outputs.epilogue && panel->outputs.epilogue->fixed) {
+    WITH_VECTORS(vectors, finish_in_integers(panel, pixels, v))
+  }
+#endif
   return pass.weights;
 }
 

@@ -24,7 +24,7 @@ NN_INLINE nn_outputs outputs_from(ptrdiff_t channel, ptrdiff_t channels,
 #define EACH_SUM NN_UNROLL for (int p = 0; p < pixels; p++) \
   NN_UNROLL for (int v = 0; v < vectors; v++)
 #define LANES (v == vectors - 1 ? last_lanes : NN_LANES)
-#define EPILOGUE apply_epilogue
+#define EPILOGUE 1
 
 #define LINE_FLOATS 16 /* in a line of the cache */
 
@@ -109,15 +109,13 @@ NN_INLINE void apply_in_integers(const nn_outputs *outputs, nn_i8_vector sums[][
 }
 #endif
 
-NN_INLINE void apply_epilogue(const nn_outputs *outputs, OP(vector) sums[][NN_VECTORS],
-                              ptrdiff_t first_pixel, const int pixels, const int vectors) {
+NN_INLINE void store_outputs(const nn_outputs *outputs, OP(vector) sums[][NN_VECTORS],
+                             ptrdiff_t first_pixel, const int pixels, const int vectors) {
   const nn_epilogue *const epilogue = outputs->epilogue;
   const ptrdiff_t pitch = epilogue->pitch;
   const int last_lanes = outputs->last_lanes;
   output *const to = outputs->values + first_pixel * pitch;
 #if QUANTIZED
-  if (epilogue->fixed) apply_in_integers(outputs, sums, pixels, vectors);
-  else apply_in_floats(outputs, sums, first_pixel, pixels, vectors);
   const int zero_point = epilogue->zero_point, flip = epilogue->flip;
   const int together = 4 / vectors, count = (vectors - 1) * NN_LANES + last_lanes;
   NN_UNROLL for (int first = 0; first < pixels; first += together) {
@@ -131,7 +129,16 @@ NN_INLINE void apply_epilogue(const nn_outputs *outputs, OP(vector) sums[][NN_VE
       nn_bytes_store(to + p * pitch, bytes, (p - first) * vectors, vectors, count);
   }
 #else
-  apply_in_floats(outputs, sums, first_pixel, pixels, vectors);
   EACH_SUM nn_f32_store_some(to + p * pitch + v * NN_LANES, sums[p][v], LANES);
 #endif
+}
+
+NN_INLINE void apply_epilogue(const nn_outputs *outputs, OP(vector) sums[][NN_VECTORS],
+                              ptrdiff_t first_pixel, const int pixels, const int vectors) {
+#if QUANTIZED
+  if (outputs->epilogue->fixed) apply_in_integers(outputs, sums, pixels, vectors);
+  else
+#endif
+  apply_in_floats(outputs, sums, first_pixel, pixels, vectors);
+  store_outputs(outputs, sums, first_pixel, pixels, vectors);
 }

@@ -138,7 +138,8 @@ NN_INLINE void conv_tile(const conv_pass *pass, conv_cursor *at, const int pixel
 
 #ifdef EPILOGUE
   if (pass->outputs.epilogue) {
-    EPILOGUE(&pass->outputs, sums, first_pixel, pixels, vectors);
+    apply_in_floats(&pass->outputs, sums, first_pixel, pixels, vectors);
+    store_outputs(&pass->outputs, sums, first_pixel, pixels, vectors);
     return;
   }
 #endif

@@ -79,8 +79,8 @@ def test_a_kernel_that_rescales_in_its_registers_gives_the_bits(workspace, name)
     m, steps = Maker(I8, 0), []
     layers = [(64, 48, 1, 1), (3, 32, 3, 2), (24, 0, 3, 1), (32, 0, 5, 2)]
     for activation, (inputs, outputs, size, stride) in enumerate(layers):
-        x = m.x(1, 16, 18, inputs)
-        y = m.x(1, 16 // stride, 18 // stride, outputs or inputs, span=24)
+        x = m.x(1, 24, 26, inputs)
+        y = m.x(1, 24 // stride, 26 // stride, outputs or inputs, span=24)
         w = m.weights(outputs or 1, size, size, inputs, axis=0 if outputs else 3)
         kind = ("CONV_2D", "Conv2D") if outputs else ("DEPTHWISE_CONV_2D", "DepthwiseConv2D")
         fields = {"strideH": stride, "strideW": stride, "fusedActivationFunction": activation}
