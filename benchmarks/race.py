@@ -6,11 +6,13 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from tabulate import tabulate
 
@@ -31,11 +33,17 @@ PEERS: dict[str, Callable[..., Call]] = {
 _TURN_SECONDS = 0.02
 _LEAST_ROUNDS = 7
 # ncnn's workers spin for 12 ms after a call, and a worker that wakes on its caller's core may stay
-# there for 60 ms.
-_SETTLE_SECONDS = 0.1
+# there for many turns.
+_SETTLE_SECONDS, _ATTEMPTS, _MOST_WAITING = 0.05, 10, 0.2
+_FEWEST_GAINS = 3
 
-Times = Mapping[str, list[float]]
-"""The seconds of each contestant's calls in one round."""
+
+class Turn(NamedTuple):
+    times: list[float]
+    is_disturbed: bool = False
+
+
+Round = Mapping[str, Turn]
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,7 @@ class Row:
     sqnr_db: Mapping[str, float]
     macs: int
     peak_macs_per_second: float
-    rounds: Sequence[Times]
+    rounds: Sequence[Round]
     round_trips: Sequence[float]
 
     @property
@@ -59,8 +67,15 @@ class Row:
 
     def gain(self, name: str, threads: int) -> str:
         """The median over the rounds, and half the distance between the quartiles."""
-        each = (medians([times]) for times in self.rounds)
-        low, middle, high = statistics.quantiles(x[name] / x[f"{name} x{threads}"] for x in each)
+        pairs = ((own[name], own[f"{name} x{threads}"]) for own in self.rounds)
+        gains = [
+            statistics.median(one.times) / statistics.median(many.times)
+            for one, many in pairs
+            if not (one.is_disturbed or many.is_disturbed)
+        ]
+        if len(gains) < _FEWEST_GAINS:
+            return "disturbed"
+        low, middle, high = statistics.quantiles(gains)
         return f"{middle:.2f} ± {(high - low) / 2:.2f}"
 
     def on_threads(self, threads: int) -> dict[str, str]:
@@ -77,37 +92,61 @@ class Row:
 
 
 def rounds(
-    calls: Mapping[str, Call], seconds: float, clock: Callable[[], float], settle: float = 0
-) -> Iterator[Times]:
-    """Short turns let a drifting machine slow all contestants alike.
-
-    A turn's first call, and its first `settle` seconds, are not timed: they take the caches and
-    the cores back from the contestant before.
-    """
-
-    def turn(call: Call, length: float) -> list[float]:
-        ends = [clock()]
-        while len(ends) == 1 or ends[-1] - ends[0] < length:
-            call()
-            ends.append(clock())
-        return [end - start for start, end in pairwise(ends)]
-
+    calls: Mapping[str, Call], seconds: float, clock: Callable[[], float], turn: Callable[..., Turn]
+) -> Iterator[Round]:
+    """Short turns let a drifting machine slow all contestants alike."""
     end, count = clock() + seconds, 0
     while count < _LEAST_ROUNDS or clock() < end:
-        count, times = count + 1, {}
-        for name, call in calls.items():
-            turn(call, settle)
-            times[name] = turn(call, max(_TURN_SECONDS, settle / 2))
-        yield times
+        count += 1
+        yield {name: turn(call, clock) for name, call in calls.items()}
 
 
-def medians(times: Sequence[Times]) -> dict[str, float]:
-    return {name: statistics.median(x for own in times for x in own[name]) for name in times[0]}
+def _times(call: Call, clock: Callable[[], float], seconds: float) -> list[float]:
+    ends = [clock()]
+    while len(ends) == 1 or ends[-1] - ends[0] < seconds:
+        call()
+        ends.append(clock())
+    return [end - start for start, end in pairwise(ends)]
+
+
+def short_turn(call: Call, clock: Callable[[], float]) -> Turn:
+    call()  # Takes the caches back from the contestant before.
+    return Turn(_times(call, clock, _TURN_SECONDS))
+
+
+def settled_turn(call: Call, clock: Callable[[], float]) -> Turn:
+    """For a race on threads. It is timed again until each thread has had a core to itself."""
+    _times(call, clock, _SETTLE_SECONDS)
+    for _ in range(_ATTEMPTS):
+        before, times = _waits(), _times(call, clock, _SETTLE_SECONDS)
+        waited = sum(seconds - before.get(thread, 0) for thread, seconds in _waits().items())
+        if waited <= _MOST_WAITING * sum(times):
+            return Turn(times)
+    return Turn(times, is_disturbed=True)
+
+
+def _waits() -> dict[Path, float]:
+    """On Linux, the seconds for which each thread of this process has been ready without a core."""
+    waits = {}
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # The thread has ended.
+            waits[path] = int(path.read_text().split()[1]) / 1e9
+    return waits
+
+
+def medians(found: Sequence[Round]) -> dict[str, float]:
+    """Of each contestant's undisturbed turns, if it had any."""
+
+    def median(turns: list[Turn]) -> float:
+        kept = [turn for turn in turns if not turn.is_disturbed] or turns
+        return statistics.median(seconds for turn in kept for seconds in turn.times)
+
+    return {name: median([own[name] for own in found]) for name in found[0]}
 
 
 def race(calls: Mapping[str, Call], seconds: float, clock: Callable[[], float]) -> dict[str, float]:
     """Median seconds a call."""
-    return medians(list(rounds(calls, seconds, clock)))
+    return medians(list(rounds(calls, seconds, clock, short_turn)))
 
 
 def measure(name: str, precision: str, peak: tuple[Call, int], options: argparse.Namespace) -> Row:
@@ -137,14 +176,14 @@ def measure(name: str, precision: str, peak: tuple[Call, int], options: argparse
     expected = peers.onnxruntime_call(original, sample)()
     sqnr = {who: worst_sqnr_db(call(), expected) for who, call in calls.items()}
     clock = time.process_time if options.cpu_time else time.perf_counter
-    settle, times, trips = _SETTLE_SECONDS * (threads > 1), [], []
-    for own in rounds({PEAK: peak[0], **calls}, options.seconds, clock, settle):
-        times.append(own)
+    turn, found, trips = settled_turn if threads > 1 else short_turn, [], []
+    for own in rounds({PEAK: peak[0], **calls}, options.seconds, clock, turn):
+        found.append(own)
         if threads > 1:
             trips.append(min(ours.round_trip(options.work) for _ in range(3)))
-    seconds = medians(times)
+    seconds = medians(found)
     peak_rate = peak[1] / seconds.pop(PEAK)
-    return Row(name, precision, seconds, sqnr, result["macs"], peak_rate, times, trips)
+    return Row(name, precision, seconds, sqnr, result["macs"], peak_rate, found, trips)
 
 
 def peers_saturate() -> bool:
@@ -196,7 +235,8 @@ def markdown(rows: Sequence[Row], options: argparse.Namespace) -> str:
     if threads > 1:
         lines.append(
             f"A gain is the speed on {threads} threads over that on one: the median of the rounds, "
-            "± half the distance between their quartiles. The fastest peer is that on one thread. "
+            "± half the distance between their quartiles. Turns in which threads kept waiting for "
+            "a core are left out. The fastest peer is that on one thread. "
             "A round trip is that of a cache line between two cores, after each round."
         )
     if EXACT in names:

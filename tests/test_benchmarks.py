@@ -6,13 +6,24 @@ from importlib import import_module
 
 import pytest
 
-from benchmarks.race import peers_saturate
+from benchmarks.race import Row, Turn, medians, peers_saturate
 from tests.manual.pages import ROOT
 
 
 @pytest.mark.parametrize("name", [path.stem for path in sorted(ROOT.glob("benchmarks/[a-z]*.py"))])
 def test_a_benchmark_finds_what_it_imports(name):
     assert import_module(f"benchmarks.{name}").__doc__
+
+
+def test_a_gain_leaves_out_the_turns_that_lacked_a_core():
+    def row(*shared):
+        rounds = [{"peer": Turn([6.0]), "peer x2": turn} for turn in shared]
+        return Row("net", "float32", medians(rounds), {}, 0, 1, rounds, [])
+
+    good, bad = Turn([4.0, 4.0, 9.0]), Turn([12.0] * 9, is_disturbed=True)
+    mixed = row(good, bad, bad, good, bad, bad, good)
+    assert (mixed.gain("peer", 2), mixed.seconds["peer x2"]) == ("1.50 ± 0.00", 4)
+    assert row(good, bad, bad).gain("peer", 2) == "disturbed"
 
 
 def test_every_contestant_of_the_race_computes_the_model(corpus, tmp_path):
