@@ -36,7 +36,7 @@ SPILL_COST = 2
 """A byte's way to memory and back."""
 WEIGHT_COST = 4
 """A byte of weights comes from memory, but while the sums are made: the slower one counts."""
-CROSSING_COST = 1.06
+CROSSING_COST = 1.12
 """A factor for a thread that takes some channels of all rows, from the other threads' caches."""
 
 

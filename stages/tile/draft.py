@@ -160,7 +160,7 @@ class Draft:
             return step
         if all(map(_is_lone_nest, step.body)):
             outputs = [binding.buffer for binding in self.outputs]
-            in_parts = max(machine.threads, machine.bands) > 1 and self._may_reorder(step)
+            in_parts = max(machine.threads, machine.bands) > 1 and self._may_regroup(step)
             cut = task.step(Cutter(task.name, alone, threads, outputs, in_parts))
             return shared([step, cut], machine) if threads > 1 else cut
         if threads == 1:
@@ -168,10 +168,11 @@ class Draft:
         by_rows, by_channels = Writer(task.name, alone, threads), Writer(task.name, machine)
         return shared([step, task.step(by_rows), task.step(by_channels)], machine)
 
-    def _may_reorder(self, step: Step) -> bool:
+    def _may_regroup(self, step: Step) -> bool:
         """A quantized model's bits must not depend on the threads, as a sum of floats would."""
         nests = (call.kernel for call, _ in calls(step.body) if isinstance(call.kernel, Nest))
-        terms = (nest.reduction.term for nest in nests if nest.reduction)
+        found = (nest.reduction for nest in nests if nest.reduction)
+        terms = (x.term for x in found if x.op not in ("min", "max"))
         return self._is_float or not any(term.dtype.startswith("float") for term in terms)
 
     def _node(self, node: Node) -> Task:

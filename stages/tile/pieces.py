@@ -37,7 +37,7 @@ class Cutter(Writer):
     ) -> None:
         """The model's `outputs` are whole anyway, so their order in memory counts last.
 
-        `in_parts` lets a reduction of rows take its terms in another order, as threads need.
+        `in_parts` lets a reduction of rows group its terms in another way, as threads need.
         In a chain, that also spares floats a call for each pixel.
         """
         super().__init__(name, machine, sharers)
@@ -56,10 +56,10 @@ class Cutter(Writer):
         if self._loops:  # The layer has cut itself.
             return super().compute(output, value, reduction)
         terms = list(reduction.term.loads()) if reduction else []
-        if reduction and _can_run(output, reduction, terms):
-            if self._in_parts:
+        if reduction and _is_over_rows(output, terms):
+            if self._in_parts and reduction.extents[-1] % reduction.partials == 0:
                 return self._partial(output, value, reduction, terms[0])
-            if self.sharers == 1:
+            if self.sharers == reduction.partials == 1:
                 return self._running(output, value, reduction, terms[0])
         axes = [axis for axis, extent in enumerate(output.shape) if extent != 1]
         if not axes or 0 in output.shape:
@@ -88,26 +88,36 @@ class Cutter(Writer):
         )
 
     def _partial(self, output: Access, value: Expr, reduction: Reduction, x: Access) -> None:
-        """Reduces each piece apart, so that a thread reads only the rows that it has written."""
-        shape, dtype, total = output.layout.shape, reduction.term.dtype, reduction.extents[0]
-        most = -(-total // max(self.machine.bands, self.sharers))
-        across = math.prod(reduction.extents[1:])
+        """Reduces each piece apart, so that a thread reads only the rows that it has written.
+
+        The running results stay apart too, so the terms keep their order in new groups.
+        """
+        shape, dtype, lanes = output.layout.shape, reduction.term.dtype, reduction.partials
+        rank, step = len(shape), x.strides[-1]
+        extents = (*reduction.extents[:-1], reduction.extents[-1] // lanes)
+        axes = list(map(x.axis, range(len(x.shape) - 1)))
+        x = x.with_axes(*axes[:rank], (lanes, step), *axes[rank:], (extents[-1], step * lanes))
+        total, size = extents[0], self._part(extents[0], math.prod(extents[1:]))
+        dense = (total // size, *shape, lanes)
+        buffer = Buffer(f"{self.name}.parts", math.prod(dense) * np.dtype(dtype).itemsize)
+        parts = Access.dense(buffer, dtype, dense)
+        pieces, *kept, running = map(parts.axis, range(len(dense)))
+        with self.blocks("row", total, size, independent=True) as (row, _):
+            term = reduction.term.reload(lambda _: x.part(rank + 1, row, size))
+            own = parts.part(0, row // size, 1).with_axes(*kept, running)
+            super().compute(own, result(dtype), Reduction(reduction.op, (size, *extents[1:]), term))
+        term = load(parts.with_axes(*kept, pieces, running))
+        super().compute(output, value, replace(reduction, extents=(dense[0], lanes), term=term))
+
+    def _part(self, total: int, across: int) -> int:
+        """The rows of each of some equal pieces, where a row has so many terms."""
 
         def time(size: int) -> int:
             share = largest_share(Variable("", total, size), self.sharers)
             return share * across + PART_COST * total // size
 
-        size = min((n for n in range(most, 0, -1) if total % n == 0), key=time)
-        count = total // size
-        buffer = Buffer(f"{self.name}.parts", count * math.prod(shape) * np.dtype(dtype).itemsize)
-        parts = Access.dense(buffer, dtype, (count, *shape))
-        axes = [parts.axis(axis + 1) for axis in range(len(shape))]
-        with self.blocks("row", total, size, independent=True) as (row, _):
-            term = reduction.term.reload(lambda _: x.part(len(shape), row, size))
-            piece = Reduction(reduction.op, (size, *reduction.extents[1:]), term)
-            super().compute(parts.part(0, row // size, 1).with_axes(*axes), result(dtype), piece)
-        whole = Reduction(reduction.op, (count,), load(parts.with_axes(*axes, parts.axis(0))))
-        super().compute(output, value, whole)
+        most = -(-total // max(self.machine.bands, self.sharers))
+        return min((n for n in range(most, 0, -1) if total % n == 0), key=time)
 
     def _running(self, output: Access, value: Expr, reduction: Reduction, x: Access) -> None:
         """Adds each piece to running totals, so that a global pooling can end a chain."""
@@ -129,9 +139,9 @@ class Cutter(Writer):
         super().compute(output, Sink(output, value).of(load(totals)))
 
 
-def _can_run(output: Access, reduction: Reduction, terms: list[Access]) -> bool:
-    """Whether it reduces the rows of one input, term after term."""
-    if len(terms) != 1 or reduction.partials > 1 or 0 in terms[0].shape or varies(terms[0].layout):
+def _is_over_rows(output: Access, terms: list[Access]) -> bool:
+    """Whether it reduces the rows of one input."""
+    if len(terms) != 1 or 0 in terms[0].shape or varies(terms[0].layout):
         return False
     moves = [abs(s) * (n != 1) for n, s in zip(terms[0].shape, terms[0].strides, strict=True)]
     return any(moves) and moves.index(max(moves)) == len(output.shape)

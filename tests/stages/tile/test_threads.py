@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nnmake.ir.primitives import Pool, Window
+from nnmake.ir.primitives import Pool, Reduce, Window
 from nnmake.ir.program import Share
 from nnmake.placement import Problem
 from nnmake.runtime import Model
@@ -127,6 +127,19 @@ def test_any_network_in_chains_on_threads(scale):
         assert_computes(graph, program, plan)
 
     check()
+
+
+@pytest.mark.parametrize(
+    ("op", "axes", "threads"), [("max", (1, 2, 3), 2), ("add", (1, 2, 3), 3), ("add", (1, 2), 4)]
+)
+def test_a_reduction_of_rows_is_taken_in_parts(op, axes, threads):
+    network = Network(0, "float32", (1, 45, 23, 48))
+    graph = network.finish(
+        network.apply(Reduce(op, axes), network.conv(network.image, 48, Window()))
+    )
+    program = Draft(graph, machine(threads=threads)).program
+    assert set(shared_loops(program.steps[1])) == {"row"}
+    assert rounds_backwards(graph, program) == [threads] * 2
 
 
 def test_a_byte_keeps_its_thread_where_the_pool_has_room():
