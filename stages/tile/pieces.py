@@ -9,7 +9,7 @@ import numpy as np
 
 from nnmake.ir.expr import Expr, call, literal, load, result
 from nnmake.ir.index import Index, Variable
-from nnmake.ir.layout import pace
+from nnmake.ir.layout import Shape, pace
 from nnmake.ir.primitives import identity
 from nnmake.ir.program import Buffer, Reduction, largest_share
 from nnmake.ir.size import largest, typical
@@ -57,8 +57,8 @@ class Cutter(Writer):
             return super().compute(output, value, reduction)
         terms = list(reduction.term.loads()) if reduction else []
         if reduction and _is_over_rows(output, terms):
-            if self._in_parts and reduction.extents[-1] % reduction.partials == 0:
-                return self._partial(output, value, reduction, terms[0])
+            if self._in_parts and (size := self._part(reduction)):
+                return self._partial(output, value, reduction, terms[0], size)
             if self.sharers == reduction.partials == 1:
                 return self._running(output, value, reduction, terms[0])
         axes = [axis for axis, extent in enumerate(output.shape) if extent != 1]
@@ -87,37 +87,42 @@ class Cutter(Writer):
             max(self.machine.l2 // 4, FEWEST_BYTES) // row, -(-largest(total) // MOST_PIECES)
         )
 
-    def _partial(self, output: Access, value: Expr, reduction: Reduction, x: Access) -> None:
+    def _partial(
+        self, output: Access, value: Expr, reduction: Reduction, x: Access, size: int
+    ) -> None:
         """Reduces each piece apart, so that a thread reads only the rows that it has written.
 
         The running results stay apart too, so the terms keep their order in new groups.
         """
         shape, dtype, lanes = output.layout.shape, reduction.term.dtype, reduction.partials
-        rank, step = len(shape), x.strides[-1]
-        extents = (*reduction.extents[:-1], reduction.extents[-1] // lanes)
+        rank, step, extents = len(shape), x.strides[-1], _of_each_partial(reduction)
         axes = list(map(x.axis, range(len(x.shape) - 1)))
         x = x.with_axes(*axes[:rank], (lanes, step), *axes[rank:], (extents[-1], step * lanes))
-        total, size = extents[0], self._part(extents[0], math.prod(extents[1:]))
-        dense = (total // size, *shape, lanes)
+        dense = (extents[0] // size, *shape, lanes)
         buffer = Buffer(f"{self.name}.parts", math.prod(dense) * np.dtype(dtype).itemsize)
         parts = Access.dense(buffer, dtype, dense)
         pieces, *kept, running = map(parts.axis, range(len(dense)))
-        with self.blocks("row", total, size, independent=True) as (row, _):
+        with self.blocks("row", extents[0], size, independent=True) as (row, _):
             term = reduction.term.reload(lambda _: x.part(rank + 1, row, size))
             own = parts.part(0, row // size, 1).with_axes(*kept, running)
             super().compute(own, result(dtype), Reduction(reduction.op, (size, *extents[1:]), term))
         term = load(parts.with_axes(*kept, pieces, running))
         super().compute(output, value, replace(reduction, extents=(dense[0], lanes), term=term))
 
-    def _part(self, total: int, across: int) -> int:
-        """The rows of each of some equal pieces, where a row has so many terms."""
+    def _part(self, reduction: Reduction) -> int:
+        """The rows of each of some equal pieces, or 0 if none has the terms to repay its cost."""
+        if reduction.extents[-1] % reduction.partials:
+            return 0
+        total, *others = _of_each_partial(reduction)
+        across = math.prod(others)
 
         def time(size: int) -> int:
             share = largest_share(Variable("", total, size), self.sharers)
             return share * across + PART_COST * total // size
 
         most = -(-total // max(self.machine.bands, self.sharers))
-        return min((n for n in range(most, 0, -1) if total % n == 0), key=time)
+        sizes = (n for n in range(most, 0, -1) if total % n == 0 and n * across >= PART_COST)
+        return min(sizes, key=time, default=0)
 
     def _running(self, output: Access, value: Expr, reduction: Reduction, x: Access) -> None:
         """Adds each piece to running totals, so that a global pooling can end a chain."""
@@ -137,6 +142,11 @@ class Cutter(Writer):
             running = call(reduction.op, load(totals), result(dtype))
             super().compute(totals, running, replace(reduction, extents=extents, term=term))
         super().compute(output, Sink(output, value).of(load(totals)))
+
+
+def _of_each_partial(reduction: Reduction) -> Shape:
+    """The extents of the terms that go to one of its running results."""
+    return *reduction.extents[:-1], reduction.extents[-1] // reduction.partials
 
 
 def _is_over_rows(output: Access, terms: list[Access]) -> bool:

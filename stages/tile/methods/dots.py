@@ -41,7 +41,7 @@ class Dots(Direct):
     def applies(self) -> bool:
         layer = self.layer
         return (
-            # That kind of dot product takes the same inputs in every lane.
+            # A widening dot product takes the same inputs in every lane.
             (layer.is_float or not self.kernels.has(WIDENING))
             and not layer.is_depthwise
             and constant_of(layer.filters) is not None

@@ -17,6 +17,7 @@ from nnmake.stages.tile.layers.weights import channel_constant
 # convert to integers.
 LARGEST = (0.25, 2**24, 2**20)
 FIXED = {"requantize": 1, "rescale": 2}
+"""The values of `nn_epilogue.fixed`."""
 
 
 @dataclass(frozen=True)

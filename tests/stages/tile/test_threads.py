@@ -203,6 +203,14 @@ def test_chains_and_means_give_the_same_bits_on_any_number_of_threads(workspace)
         np.testing.assert_equal(shared(sample), alone(sample))
 
 
+@pytest.mark.parametrize("shape", [(1, 997, 1, 768), (1, 4, 1, 100_000)])
+def test_a_mean_whose_rows_make_no_good_parts_is_shared_by_its_results(shape):
+    network = Network(0, "float32", shape)
+    program = Draft(network.finish(network.mean(network.image)), machine(threads=4)).program
+    assert program.threads == 4
+    assert planned(program, memory()).pools["ram"].size < 1.3 * network.input.nbytes
+
+
 def test_a_small_layer_is_not_worth_sharing():
     assert Draft(one_layer("int8", (1, 4, 4, 4), 4), machine(threads=2)).program.threads == 1
 

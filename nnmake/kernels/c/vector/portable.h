@@ -11,8 +11,7 @@
  *   from_integers     sums as floats
  *   max, min          which keep a NaN
  *   sum_lanes         the sum of a vector of floats
- *   load_bytes        a signed byte for each lane, after an exclusive or with `flip`
- *   store_bytes       one or two vectors within +-2^30: rounded, moved to the zero point, saturated
+ * and all that nn_partial.h lists.
  */
 #pragma once
 
