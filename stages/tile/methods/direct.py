@@ -67,6 +67,13 @@ class Tile(NamedTuple):
     residual: Argument = 0
     outputs: Argument = 0
 
+    @property
+    def longest_rows(self) -> tuple[Index, Index]:
+        """Its rows and their width, where rows that adjoin count as one."""
+        steps = dict(self.window.fields)
+        is_one_row = steps["row_step"] == steps["pixel_step"] * self.width
+        return (1, self.rows * self.width) if is_one_row else (self.rows, self.width)
+
     def arguments(self, kernel: Kernel, **others: Argument) -> list[Argument]:
         known = {**self._asdict(), "pixels": self.rows * self.width, **others}
         return [known[name] for name in kernel.parameters]

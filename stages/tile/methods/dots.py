@@ -67,9 +67,7 @@ class Dots(Direct):
         return [ChannelBlock(0, self.channels, self.channels, None)]
 
     def call(self, writer: Writer, tile: Tile) -> None:
-        window = dict(tile.window.fields)
-        is_one_row = window["row_step"] == window["pixel_step"] * tile.width
-        rows, width = (1, tile.rows * tile.width) if is_one_row else (tile.rows, tile.width)
+        rows, width = tile.longest_rows
         registers = self.kernels.pixels * self.kernels.vectors - self.channels
         pixels = max(min(registers // self.channels, MOST_PIXELS, -largest(0 - width)), 1)
         arguments = tile.arguments(CONV_DOTS, rows=rows, width=width, pixels=pixels)

@@ -134,8 +134,7 @@ class Specialized(Direct):
         return [(at, min(self.panel, size - at)) for at in range(0, size, self.panel)]
 
     def call(self, writer: Writer, tile: Tile) -> None:
-        is_one_row = not dict(tile.window.fields)["width"]
-        rows, width = (1, tile.rows * tile.width) if is_one_row else (tile.rows, tile.width)
+        rows, width = tile.longest_rows
         sizes = {"rows": rows, "width": width, "pixels": self._pixels(tile.channels, width)}
         sizes["ahead"] = self._ahead(tile.channels, rows * width, sizes["pixels"])
         arguments = tile.arguments(CONV_SPECIALIZED, **sizes, outputs=tile.outputs or tile.sums)
