@@ -63,7 +63,8 @@ def test_every_panel_and_pass_gives_the_bits_of_the_direct_sum(threads):
     assert Draft(graph, fast).steps
     results = []
     for sparse in (0, 1):
-        records = Choices({key: {"sparse": sparse, "shaped": 0} for key in fast.choices.offers})
+        choice = {"sparse": sparse, "shaped": 0, "dots": 0}
+        records = Choices(dict.fromkeys(fast.choices.offers, choice))
         program = Draft(graph, replace(fast, choices=records)).program
         assert len(skipping(program)) == sparse * len(graph.outputs)
         results.append(run(program, planned(program, memory()), x))
